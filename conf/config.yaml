@@ -1,0 +1,14 @@
+defaults:
+  - _self_
+  - model: softmax
+  - task: teacher
+  - optimizer: adam
+  - trainer: default
+  - logger: wandb
+  - override hydra/launcher: stacked
+
+rank: 4  # the query-key size of a head
+seed: 0  # the model's start and the order of batches
+seq_len: null  # sequence length; null takes the task's
+bits: null  # bits in a token, for tasks that have them
+out: null  # folder for the results; null makes a new one under outputs/. The same one resumes

@@ -1,0 +1,2 @@
+# Only the files under `out`
+_target_: minrank.CsvLogger

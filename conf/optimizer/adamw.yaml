@@ -1,0 +1,6 @@
+_target_: torch.optim.AdamW
+lr: null  # the learning rate; null takes the task's
+schedule: cosine  # cosine or constant
+betas: [0.9, 0.999]
+eps: 1.0e-8
+weight_decay: 0.01

@@ -1,0 +1,13 @@
+# Imitate a random attention head of known rank
+_target_: minrank.Teacher
+mixer: softmax  # the teacher's family: softmax or linear_qk
+true_rank: 4  # the rank of its kernel
+dim: 16  # the width of a token
+noise: 0.1  # standard deviation of the noise on the targets
+spectrum: flat  # the kernel's singular values: flat, or decay (from 1 to 0.1)
+kernel_norm: 1.5  # the kernel's Frobenius norm
+causal: false  # the teacher sees no later positions
+train_size: 1000  # sequences to train on
+held_out_size: 500  # sequences to judge on
+tolerance: 1.0e-3  # the relative excess risk that counts as solved
+seed: 0  # the teacher and the data

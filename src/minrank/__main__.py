@@ -1,0 +1,4 @@
+from minrank.commands.main import run
+
+if __name__ == "__main__":
+    run()

@@ -1,0 +1,177 @@
+"""Turns a command line into the settings of each run.
+
+Hydra composes once for each combination of config groups. Plain values are then laid over that
+result, since composing every run of a sweep would take as long as training it.
+"""
+
+import itertools
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from minrank.commands.overrides import MOST_RUNS, Axes, parse
+from minrank.config.catalog import (
+    BASIC_LAUNCHER,
+    CONF,
+    GROUPS,
+    LAUNCHER,
+    Settings,
+    check_choice,
+    flatten,
+    prefix,
+)
+from minrank.config.schema import check_value, show
+from minrank.errors import MinrankError
+from minrank.limits import Count, Seed
+
+_CHOICES = (*GROUPS, "experiment")
+
+
+@dataclass(frozen=True)
+class _Base:
+    settings: Settings
+    sweeps: list[str]
+    """An experiment's `hydra.sweeper.params`, as arguments."""
+    multirun: bool
+
+
+def compose_points(
+    arguments: Sequence[str], multirun: bool, folders: Sequence[Path]
+) -> list[Settings]:
+    for folder in folders:
+        if not folder.is_dir():
+            raise MinrankError(f"--config-dir {folder} is not a folder.")
+        sys.path.append(str(folder.absolute()))
+    try:
+        with initialize_config_dir(str(CONF), version_base="1.3"):
+            return _Composer(folders).points(arguments, multirun)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        reason = " ".join(str(error).strip().split("\n\n")[0].split())
+        raise MinrankError(f"The config cannot be composed: {reason}") from error
+
+
+def nest(settings: Settings) -> dict[str, Any]:
+    """Return flat settings in the shape that the YAML files and their interpolations use."""
+    nested: dict[str, Any] = {}
+    for key, value in settings.items():
+        if key not in GROUPS:
+            *parents, leaf = key.split(".")
+            node = nested
+            for parent in parents:
+                node = node.setdefault(parent, {})
+            node[leaf] = value
+    return nested
+
+
+class _Composer:
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self.folders = folders
+        self.parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+        self.bases: dict[tuple[str, ...], _Base] = {}
+
+    def points(self, arguments: Sequence[str], multirun: bool) -> list[Settings]:
+        given = parse(arguments, self.parser)
+        _check_keys(given)
+        points = []
+        for experiment in given.pop("experiment", [None]):
+            preset = {} if experiment is None else {"experiment": experiment}
+            first = self._base(preset | {k: v[0] for k, v in given.items() if k in GROUPS and v})
+            sweeping = multirun or first.multirun
+            axes = (parse(first.sweeps, self.parser) if sweeping else {}) | given
+            _check_sizes(axes, sweeping)
+            for values in itertools.product(*axes.values()):
+                points.append(self._point(preset | dict(zip(axes, values, strict=True))))
+        if len(points) > 1 and not sweeping:
+            raise MinrankError("Several experiments make a sweep. Add -m.")
+        return points
+
+    def _point(self, given: Settings) -> Settings:
+        point = dict(self._base({k: v for k, v in given.items() if k in _CHOICES}).settings)
+        for key, value in given.items():
+            parent, _, leaf = key.rpartition(".")
+            if isinstance(point.get(parent), dict):
+                point[parent] = point[parent] | {leaf: value}
+            elif key not in _CHOICES:
+                point[key] = value
+        if interpolated := [
+            key for key, value in point.items() if "${" in str(value) and not key.endswith(".setup")
+        ]:
+            config = OmegaConf.create(
+                nest({k: v for k, v in point.items() if not k.endswith(".setup")})
+            )
+            for key in interpolated:
+                value = OmegaConf.select(config, key)
+                point[key] = (
+                    OmegaConf.to_container(value, resolve=True)
+                    if OmegaConf.is_config(value)
+                    else value
+                )
+        return point
+
+    def _base(self, choices: Settings) -> _Base:
+        overrides = tuple(
+            f"{'+' * (g == 'experiment')}{g}={name}" for g, name in sorted(choices.items())
+        )
+        if overrides not in self.bases:
+            for group, name in choices.items():
+                check_choice(group, name, self.folders)
+            self.bases[overrides] = self._compose(overrides)
+        return self.bases[overrides]
+
+    def _compose(self, overrides: Sequence[str]) -> _Base:
+        paths = (
+            QuotedString(f"file://{f.absolute()}", Quote.single).with_quotes() for f in self.folders
+        )
+        config = compose(
+            "config",
+            [*overrides, f"hydra.searchpath=[{','.join(paths)}]"],
+            return_hydra_config=True,
+        )
+        values: Any = OmegaConf.to_container(config)
+        hydra = values.pop("hydra")
+        names = hydra["runtime"]["choices"]
+        values[LAUNCHER] = BASIC_LAUNCHER if names[LAUNCHER] == "basic" else hydra["launcher"]
+        settings: Settings = {}
+        for key, value in values.items():
+            settings |= flatten(key, names[key], value) if key in GROUPS else {key: value}
+        sweeps = [f"{key}={value}" for key, value in (hydra["sweeper"]["params"] or {}).items()]
+        return _Base(settings, sweeps, hydra["mode"] == RunMode.MULTIRUN)
+
+
+def _check_keys(axes: Axes) -> None:
+    for key in axes:
+        if key in ("hydra.run.dir", "hydra.sweep.dir"):
+            raise MinrankError(f"{key} is not used. Set out=FOLDER.")
+        if key.startswith("hydra") and key != LAUNCHER and not key.startswith(prefix(LAUNCHER)):
+            raise MinrankError(
+                f"{key} is not used. Of Hydra's own keys, only {LAUNCHER} and {prefix(LAUNCHER)}* are."
+            )
+
+
+def _check_sizes(axes: Axes, sweeping: bool) -> None:
+    for key, values in axes.items():
+        if len(values) > 1 and not sweeping:
+            listed = ",".join(map(show, values[:8]))
+            raise MinrankError(f"{key}={listed} is a list of values. Add -m to sweep over it.")
+        if not values:
+            raise MinrankError(f"{key} has no values to sweep. A range(a,b) stops before b.")
+    if math.prod(map(len, axes.values())) > MOST_RUNS:
+        raise MinrankError(f"The sweep has over {MOST_RUNS:,} runs, which is the limit. Split it.")
+    # Planning checks these too, but only after torch has been imported.
+    for key, annotation in (("rank", Count), ("seed", Seed)):
+        for value in axes.get(key, []):
+            if "${" not in str(value):
+                check_value(key, value, annotation)

@@ -1,0 +1,79 @@
+"""Reads `key=value` arguments with Hydra's grammar, and explains the usual slips."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from minrank.errors import MinrankError
+
+MOST_RUNS = 100_000
+
+Axes = dict[str, list[Any]]
+"""The values of each key: one, or several to sweep."""
+
+# Hydra's grammar has no accents or `=` in bare text, and would read the folder 007 as a number.
+_ONE_TEXT = ("out", "logger.project", "logger.entity")
+_PATH = re.compile(r"(^|[._])path$")
+
+
+def parse(arguments: Sequence[str], parser: OverridesParser) -> Axes:
+    _check_shapes(arguments)
+    axes: Axes = {}
+    for argument in arguments:
+        key, _, text = argument.partition("=")
+        # The schema, not the YAML file, says which keys exist, so `+` makes no difference.
+        name = key.lstrip("+~")
+        axes[name] = [None] if key.startswith("~") else _values(name, text, parser)
+    return axes
+
+
+def _check_shapes(arguments: Sequence[str]) -> None:
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        if re.match(r"\+{0,2}[A-Za-z_][\w./@-]*=|~[\w./]+", argument):
+            continue
+        if "=" in before and (before.endswith((",", "=")) or argument.startswith(",")):
+            raise MinrankError(f"`{before} {argument}` has a space in it. Write {before}{argument}")
+        hint = (
+            f" If it belongs to the argument before, quote both: '{before} {argument}'"
+            if before
+            else ""
+        )
+        raise MinrankError(f"`{argument}` is not of the form key=value.{hint}")
+
+
+def _values(key: str, text: str, parser: OverridesParser) -> list[Any]:
+    if text != "null" and not re.fullmatch(r"""(['"]).*\1""", text):
+        if key in _ONE_TEXT:
+            return [text]
+        if _PATH.search(key):
+            parts = text.split(",")
+            return parts if _exists(parts[0]) and not _exists(text) else [text]
+    try:
+        override = parser.parse_override(f"{key}={text}")
+        if not override.is_sweep_override():
+            return [override.value()]
+        if not override.is_discrete_sweep():
+            raise MinrankError(
+                f"{key}={text} is not a list of values. List them, or use range(a,b)."
+            )
+        values = list(itertools.islice(override.sweep_string_iterator(), MOST_RUNS + 1))
+    except HydraException as error:
+        raise MinrankError(
+            f"Cannot read {key}={text}. Separate values with single commas, and put text that has "
+            f"accents or punctuation in quotes: \"{key}='...'\""
+        ) from error
+    return [
+        int(v) if v.isdecimal() else parser.parse_override(f"{key}={v}").value() for v in values
+    ]
+
+
+def _exists(text: str) -> bool:
+    try:
+        return bool(text) and Path(text).expanduser().exists()
+    except (OSError, RuntimeError):
+        return False

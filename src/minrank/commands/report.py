@@ -1,0 +1,48 @@
+"""minrank report DIR [sync=true]
+
+Rebuild a sweep's results.csv, summary.json and report.html from its runs, print its verdicts, and
+list what is pending or failed. The exit code is 1 if anything is.
+
+keys:
+  sync=false   true uploads the sweep's offline runs to W&B
+
+example:
+  minrank report outputs/my-sweep sync=true
+"""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from minrank.commands.flags import Flags
+from minrank.config.schema import check_value
+from minrank.errors import MinrankError
+from minrank.results.folder import SweepFolder
+from minrank.studies.collect import collect
+from minrank.tracking.publisher import Publisher, nearby, sync
+
+
+def main(arguments: Sequence[str]) -> int:
+    flags = Flags("report").read(arguments)
+    if flags.help:
+        print(f"usage: {__doc__}")
+        return 0
+    paths = [argument for argument in flags.arguments if not argument.startswith("sync=")]
+    options = [
+        argument.removeprefix("sync=") for argument in flags.arguments if argument not in paths
+    ]
+    if len(paths) != 1:
+        raise MinrankError(
+            "Give one folder, and optionally sync=true: minrank report DIR [sync=true]"
+        )
+    upload = check_value("sync", options[-1] if options else False, bool)
+    path = Path(paths[0])
+    folder = SweepFolder.open(path if path.exists() else Path(paths[0].removeprefix("out=")))
+    sweep = collect(folder)
+    print(f"{sweep}\n\nReport: {nearby(folder.report)}")
+    note = partial(print, file=sys.stderr)
+    Publisher(folder, offline=True).finish(note, hint=not upload)
+    if upload:
+        sync(folder, note)
+    return int(not sweep.complete or any(run.status == "failed" for run in sweep.runs))

@@ -1,0 +1,45 @@
+"""minrank train [-m] [key=value ...]
+
+Train one run, or with -m every combination of the listed values, and report the smallest rank
+that solves the task.
+
+examples:
+  minrank train -m model=softmax task=teacher rank=1,2,4,8
+  minrank train -m task=file task.path=data.npz rank=1,2,3,4,6,8 seed=0,1,2
+
+flags:
+  -m, --multirun        sweep: rank=1,2,4 or 'seed=range(8)'
+  -cd, --config-dir DIR also take config groups, and import modules, from DIR
+  -c, --cfg job         print the config of the first run, and train nothing
+"""
+
+from collections.abc import Sequence
+
+import yaml
+
+from minrank.commands.compose import compose_points, nest
+from minrank.commands.flags import Flags
+from minrank.commands.help import list_keys
+from minrank.config.catalog import GROUPS
+from minrank.reports import vega
+
+
+def main(arguments: Sequence[str]) -> int:
+    flags = Flags("train", composes=True).read(arguments)
+    if flags.help:
+        print(f"usage: {__doc__}\n{list_keys([*GROUPS, 'experiment'], flags.config_dir)}")
+        return 0
+    points = compose_points(flags.arguments, flags.multirun, flags.config_dir)
+    if flags.cfg:
+        config = nest(points[0])
+        kept = {
+            k: v
+            for k, v in config.items()
+            if flags.cfg in ("all", "hydra" if k == "hydra" else "job")
+        }
+        print(yaml.safe_dump(kept, sort_keys=False, allow_unicode=True), end="")
+        return 0
+    vega.prefetch()
+    from minrank.studies.grid import run_grid
+
+    return 0 if run_grid(points, print).succeeded else 1

@@ -1,0 +1,1 @@
+"""Config groups, their schema, and the description of one run."""

@@ -1,0 +1,85 @@
+"""Finds and reads the YAML files of conf/, without Hydra."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from minrank.errors import MinrankError, did_you_mean
+
+Settings = dict[str, Any]
+"""Flat settings, keyed as on the command line: `model`, `model.heads`, `rank`, ..."""
+
+LAUNCHER = "hydra/launcher"
+GROUPS = ("model", "task", "optimizer", "trainer", "logger", LAUNCHER)
+
+# A wheel carries conf/ inside the package; a checkout has it at the top.
+_PACKAGE = Path(__file__).resolve().parents[1]
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+
+# Hydra ships a launcher of this name, and its file would hide one of ours.
+BASIC_LAUNCHER = {"_target_": "minrank.Basic"}
+
+
+def choices(group: str, folders: Sequence[Path] = ()) -> list[str]:
+    names = {file.stem for folder in (CONF, *folders) for file in (folder / group).glob("*.yaml")}
+    return sorted(names | {"basic"} if group == LAUNCHER else names)
+
+
+def check_choice(group: str, name: object, folders: Sequence[Path] = ()) -> None:
+    known = choices(group, folders)
+    if name not in known:
+        raise MinrankError(
+            f"{group}={name} does not exist.{did_you_mean(str(name), known)} "
+            f"The choices are {', '.join(known)}."
+        )
+
+
+def read_choice(group: str, name: str) -> Settings:
+    check_choice(group, name)
+    if (group, name) == (LAUNCHER, "basic"):
+        return flatten(group, name, BASIC_LAUNCHER)
+    values = _read(CONF / group / f"{name}.yaml")
+    settings: Settings = {}
+    for parent in values.pop("defaults", []):
+        settings |= read_choice(group, parent)
+    return settings | flatten(group, name, values)
+
+
+def read_root() -> tuple[dict[str, str], Settings]:
+    """Return the default choice of each group, and the top-level keys."""
+    values = _read(CONF / "config.yaml")
+    entries = [entry for entry in values.pop("defaults") if isinstance(entry, dict)]
+    return {k.removeprefix("override "): v for entry in entries for k, v in entry.items()}, values
+
+
+def known_keys() -> set[str]:
+    """Return every key that some built-in choice has."""
+    keys = {key for group in GROUPS for name in choices(group) for key in read_choice(group, name)}
+    return {key for key in keys | set(read_root()[1]) if not key.endswith("._target_")}
+
+
+def flatten(group: str, name: str, values: Mapping[str, Any]) -> Settings:
+    """Turn one group's values into flat settings.
+
+    >>> flatten("hydra/launcher", "stacked", {"workers": 2})
+    {'hydra/launcher': 'stacked', 'hydra.launcher.workers': 2}
+    """
+    return {group: name} | {f"{prefix(group)}{key}": value for key, value in values.items()}
+
+
+def prefix(group: str) -> str:
+    return group.replace("/", ".") + "."
+
+
+def section(settings: Mapping[str, Any], group: str) -> Settings:
+    """Return one group's values, without its prefix."""
+    start = prefix(group)
+    return {k.removeprefix(start): v for k, v in settings.items() if k.startswith(start)}
+
+
+def _read(file: Path) -> dict[str, Any]:
+    values = OmegaConf.to_container(OmegaConf.load(file))
+    assert isinstance(values, dict)
+    return {str(key): value for key, value in values.items()}

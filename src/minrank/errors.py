@@ -1,0 +1,28 @@
+"""The one exception that users see, and help with wording it."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class MinrankError(Exception):
+    """Something that the user can fix. The message names the cause and the fix."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence that names the nearest choice, or nothing if none is near.
+
+    >>> did_you_mean("true_rank", ["rank", "task.true_rank"])
+    ' Did you mean task.true_rank?'
+    """
+    choices = sorted(choices)
+    same_leaf = [c for c in choices if c.rpartition(".")[2] == word.rpartition(".")[2]]
+    near = same_leaf or get_close_matches(word.lower(), choices, n=1)
+    return f" Did you mean {near[0]}?" if near else ""
+
+
+def first_line(error: BaseException) -> str:
+    """Return the gist of an exception, short enough for a table cell."""
+    lines = str(error).strip().splitlines()
+    if isinstance(error, MinrankError):
+        return " ".join(lines)
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

@@ -1,0 +1,41 @@
+"""The ranges that settings may take, and the memory that runs may use."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import psutil
+from pydantic import Field
+
+from minrank.errors import MinrankError
+
+Count = Annotated[int, Field(ge=1, le=10**12)]
+Whole = Annotated[int, Field(ge=0, le=10**12)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+
+
+def available_memory() -> int:
+    """Return the free bytes of this machine, within the limit of its container or SLURM job."""
+    limits = [psutil.virtual_memory().available]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, name = line.split(":", 2)
+            group = Path(name.lstrip("/"))
+            for folder in (group, *group.parents):
+                for file in ("memory.max", "memory.limit_in_bytes"):
+                    with suppress(OSError, ValueError):
+                        limits.append(
+                            int(Path("/sys/fs/cgroup", controller, folder, file).read_text())
+                        )
+    return min(limits)
+
+
+def require_memory(needed: int, available: int, what: str, fix: str) -> None:
+    if needed > available:
+        raise MinrankError(
+            f"{what} needs about {needed / 1e9:,.1f} GB of memory, and the limit is the "
+            f"{available / 1e9:,.1f} GB available. {fix}"
+        )

@@ -1,0 +1,1 @@
+"""A LightningModule for each architecture."""

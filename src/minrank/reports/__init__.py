@@ -1,0 +1,1 @@
+"""Verdicts, tables and pages, made from stored results alone."""

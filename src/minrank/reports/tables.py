@@ -1,0 +1,59 @@
+"""results.csv and summary.json."""
+
+from dataclasses import asdict
+
+from minrank.config.catalog import Settings
+from minrank.reports.sweep import Sweep
+from minrank.results.files import write_csv, write_json
+from minrank.results.folder import SweepFolder
+from minrank.results.provenance import provenance
+
+COLUMNS = (
+    "run_id",
+    "model",
+    "task",
+    "rank",
+    "seq_len",
+    "bits",
+    "seed",
+    "status",
+    "solved",
+    "steps",
+    "loss",
+)
+
+
+def shared_settings(sweep: Sweep) -> Settings:
+    first = sweep.runs[0].settings if sweep.runs else {}
+    return {
+        key: value
+        for key, value in first.items()
+        if all(key in run.settings and run.settings[key] == value for run in sweep.runs)
+    }
+
+
+def write_tables(sweep: Sweep) -> None:
+    folder = SweepFolder(sweep.out)
+    only = sweep.verdicts[0] if len(sweep.verdicts) == 1 else None
+    write_json(
+        folder.summary,
+        {
+            "kind": "sweep",
+            "complete": sweep.complete,
+            "smallest_solving_rank": only and only.smallest_solving_rank,
+            "largest_failing_rank": only and only.largest_failing_rank,
+            "runs": len(sweep.runs),
+            "swept": sweep._labels.swept,
+            "verdicts": [asdict(verdict) for verdict in sweep.verdicts],
+            "unsuccessful": [
+                {"run_id": run.run_id, "status": run.status, "cause": run.cause}
+                for run in sweep.runs
+                if run.status != "ok"
+            ],
+            "pending": [asdict(run) for run in sweep.pending],
+            "damaged": sweep.damaged,
+            "settings": shared_settings(sweep),
+            **provenance(),
+        },
+    )
+    write_csv(folder.table, sweep.rows(), first=COLUMNS)

@@ -1,0 +1,177 @@
+"""From the runs of one problem to its smallest solving rank."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from minrank.config.catalog import Settings
+from minrank.results.run import Run
+
+_LEAST_EXPLAINED = 0.05
+_LEVEL = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankRow:
+    """One rank, over its seeds. The statistics are of the runs with status `ok`."""
+
+    rank: int
+    runs: int
+    ok: int
+    solved: int
+    median: float | None
+    low: float | None
+    high: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """What training showed for one combination of the swept keys other than rank and seed."""
+
+    settings: Settings
+    metric: str
+    target: float | None
+    """What the metric had to reach. If `relative`, this is the best run's plus the tolerance."""
+    relative: bool
+    ranks: list[RankRow]
+    smallest_solving_rank: int | None
+    largest_failing_rank: int | None
+    """The largest rank under the solving one that trained and fell short. It is no lower bound."""
+    untested_ranks: list[int]
+    """The ranks between those two."""
+    sentence: str
+
+
+def judge(runs: Sequence[Run], settings: Settings) -> Verdict:
+    """A rank solves the task if any seed does. Failed and diverged runs are evidence of nothing."""
+    criterion = next((run.criterion for run in runs if run.criterion), None) or {
+        "metric": "loss",
+        "target": None,
+        "maximize": False,
+    }
+    metric, sign = criterion["metric"], -1 if criterion["maximize"] else 1
+    values: dict[int, list[float]] = {rank: [] for rank in sorted({run.rank for run in runs})}
+    for run in runs:
+        if run.status == "ok" and (value := run.metrics.get(metric)) is not None:
+            values[run.rank].append(value)
+    best = {rank: sign * min(sign * v for v in found) for rank, found in values.items() if found}
+    relative, target = criterion["target"] is None, criterion["target"]
+    refusal = _no_verdict(best, criterion)
+    if relative and not refusal:
+        slack = criterion["tolerance"] * (criterion["baseline"] or 1.0)
+        target = sign * (min(sign * value for value in best.values()) + slack)
+    rows = [
+        RankRow(
+            rank=rank,
+            runs=sum(run.rank == rank for run in runs),
+            ok=len(found),
+            solved=sum(target is not None and sign * value <= sign * target for value in found),
+            median=statistics.median(found) if found else None,
+            low=min(found, default=None),
+            high=max(found, default=None),
+        )
+        for rank, found in values.items()
+    ]
+    solving = next((row for row in rows if row.solved), None)
+    below = [rank for rank in best if solving is None or rank < solving.rank]
+    failing = None if refusal else max(below, default=None)
+    untested = list(range((failing or 0) + 1, solving.rank)) if solving else []
+    if refusal:
+        sentence = refusal
+    elif solving is None:
+        sentence = _unsolved(best, metric, target)
+    else:
+        sentence = _solved(solving, failing, untested, rows, best, criterion)
+    return Verdict(
+        settings=settings,
+        metric=metric,
+        target=target,
+        relative=relative,
+        ranks=rows,
+        smallest_solving_rank=solving.rank if solving else None,
+        largest_failing_rank=failing,
+        untested_ranks=untested,
+        sentence=sentence,
+    )
+
+
+def metric_name(metric: str) -> str:
+    return "held-out loss" if metric == "loss" else metric.replace("_", " ")
+
+
+def _explained(best: dict[int, float], criterion: dict[str, Any]) -> float | None:
+    if criterion["maximize"] or not criterion["baseline"]:
+        return None
+    return float(1 - min(best.values()) / criterion["baseline"])
+
+
+def _no_verdict(best: dict[int, float], criterion: dict[str, Any]) -> str | None:
+    if not best:
+        return "There is no verdict, because every run failed or diverged."
+    if criterion["target"] is not None:
+        return None
+    if len(best) == 1:
+        return (
+            f"There is no verdict: the task has no target, and rank {min(best)} has no other rank "
+            "to be compared with (sweep the rank, or set task.target_loss)."
+        )
+    if (explained := _explained(best, criterion)) is not None and explained < _LEAST_EXPLAINED:
+        return (
+            f"There is no verdict: the best run explains only {max(explained, 0):.0%} of Y's "
+            "variance, so this model found next to nothing in the data at any rank tried."
+        )
+    return None
+
+
+def _unsolved(best: dict[int, float], metric: str, target: float) -> str:
+    ranks = sorted(best)
+    closest = min(ranks, key=lambda rank: abs(best[rank] - target))
+    sentence = (
+        f"No rank tried solves the task: the best {metric_name(metric)} is {best[closest]:.3g}, "
+        f"at rank {closest}, against a target of {target:.3g}"
+    )
+    gaps = [abs(best[rank] - target) for rank in ranks]
+    if len(ranks) > 1 and gaps[-1] > (1 - _LEVEL) * min(gaps[:-1]):
+        return f"{sentence}; more rank has stopped helping, so steps, data or the model may be what is missing."
+    return f"{sentence}; ranks above {ranks[-1]} are untested."
+
+
+def _solved(
+    solving: RankRow,
+    failing: int | None,
+    untested: list[int],
+    rows: list[RankRow],
+    best: dict[int, float],
+    criterion: dict[str, Any],
+) -> str:
+    seeds = f"{solving.solved} of {solving.runs} seed{'s' * (solving.runs > 1)}"
+    if criterion["target"] is None:
+        explained = _explained(best, criterion)
+        unit = "" if explained is None else " of Y's variance"
+        clauses = [
+            f"With no target the verdict is relative: rank {solving.rank} is the smallest trained "
+            f"rank whose loss is within {criterion['tolerance']:g}{unit} of the best ({seeds})"
+        ]
+    else:
+        explained = None
+        clauses = [
+            f"Rank {solving.rank} is the smallest trained rank that solves the task ({seeds})"
+        ]
+    if failing:
+        clauses.append(f"rank {failing} fell short")
+    if untested:
+        span = (
+            f"rank {untested[0]} is"
+            if len(untested) == 1
+            else f"ranks {untested[0]} to {untested[-1]} are"
+        )
+        broken = [str(row.rank) for row in rows if not row.ok and row.rank in untested]
+        why = f" (every run at rank {', '.join(broken)} failed or diverged)" if broken else ""
+        clauses.append(f"{span} untested{why}")
+    if criterion["target"] is None and solving.rank == max(best):
+        clauses.append("it is the largest rank tried, so a larger one may do better")
+    if explained is not None:
+        doubt = ", so the model may not suit the data" if explained < 0.5 else ""
+        clauses.append(f"the best run explains {explained:.1%} of that variance{doubt}")
+    return "; ".join(clauses) + "."

@@ -1,0 +1,135 @@
+"""The `out` folder of a sweep."""
+
+import itertools
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from minrank.config.spec import RunSpec
+from minrank.errors import MinrankError
+from minrank.results.files import DamagedFile, read_json, write_json
+from minrank.results.run import Run, RunFolder
+
+
+@dataclass
+class Contents:
+    runs: list[Run] = field(default_factory=list)
+    pending: list[RunSpec] = field(default_factory=list)
+    damaged: list[str] = field(default_factory=list)
+
+
+class SweepFolder:
+    """Holds every run that any command put there. Tables and pages are derived from those."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().absolute()
+        self.manifest = self.path / "sweep.json"
+        self.table = self.path / "results.csv"
+        self.summary = self.path / "summary.json"
+        self.report = self.path / "report.html"
+        self.log = self.path / "sweep.log"
+        self.wandb = self.path / "wandb"
+        self.slurm = self.path / "slurm"
+
+    @classmethod
+    def create(cls, out: Path | None, name: str) -> "SweepFolder":
+        """Make `out`, or a new folder under outputs/, without claiming one that holds other work."""
+        try:
+            folder = cls(out or _new_folder(name))
+            folder.path.mkdir(parents=True, exist_ok=True)
+            ours = (folder.table, folder.summary, folder.report)
+            taken = [file.name for file in ours if file.exists()]
+        except (OSError, ValueError, RuntimeError) as error:
+            raise _unwritable(out or Path("outputs"), error) from error
+        if taken and not folder.manifest.exists():
+            raise MinrankError(
+                f"{folder.path} has a {taken[0]} that is not from a minrank sweep, and it would be "
+                "overwritten. Choose another out."
+            )
+        return folder
+
+    @classmethod
+    def open(cls, out: Path) -> "SweepFolder":
+        folder = cls(out)
+        if not folder.manifest.is_file():
+            raise MinrankError(
+                f"{out} has no sweep.json. Give the folder that a sweep used as out."
+            )
+        folder.read_manifest()
+        return folder
+
+    @contextmanager
+    def locked(self, waiting: Callable[[str], None]) -> Iterator[None]:
+        """Let one command at a time add runs. The lock ends with its process, however that ends."""
+        lock = FileLock(self.path / ".lock")
+        try:
+            try:
+                lock.acquire(timeout=0)
+            except Timeout:
+                waiting(f"Another command is using {self.path}. Waiting for it to end.")
+                lock.acquire()
+        except OSError as error:
+            raise _unwritable(self.path, error) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def read_manifest(self) -> dict[str, Any]:
+        manifest = read_json(self.manifest)
+        if not {"id", "name", "wandb"} <= manifest.keys():
+            raise DamagedFile(self.manifest, "a key is missing")
+        return manifest
+
+    def write_manifest(self, wandb: dict[str, Any] | None) -> None:
+        try:
+            manifest = self.read_manifest()
+        except DamagedFile:
+            created = datetime.now().astimezone().isoformat(timespec="seconds")
+            manifest = {"id": uuid.uuid4().hex[:12], "name": self.path.name, "created": created}
+        write_json(self.manifest, manifest | {"wandb": wandb})
+
+    def run(self, run_id: str) -> RunFolder:
+        return RunFolder(self.path / "runs" / run_id)
+
+    def read(self) -> Contents:
+        contents = Contents()
+        for path in sorted((self.path / "runs").glob("*/")):
+            folder = RunFolder(path)
+            try:
+                if run := folder.read_result():
+                    contents.runs.append(run)
+                elif folder.config.exists():
+                    contents.pending.append(folder.read_spec())
+            except DamagedFile as error:
+                contents.damaged.append(str(error))
+        return contents
+
+
+def new_folder_name(name: str) -> Path:
+    return Path("outputs", f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}")
+
+
+def _new_folder(name: str) -> Path:
+    path = first = new_folder_name(name)
+    first.parent.mkdir(exist_ok=True)
+    for attempt in itertools.count(2):
+        try:
+            path.mkdir()
+            break
+        except FileExistsError:
+            path = first.with_name(f"{first.name}_{attempt}")
+    return path
+
+
+def _unwritable(path: Path, error: Exception) -> MinrankError:
+    reason = (
+        "it is a file" if isinstance(error, FileExistsError) else getattr(error, "strerror", error)
+    )
+    return MinrankError(f"Cannot write to out={path}: {reason}. Choose another out.")

@@ -1,0 +1,134 @@
+"""The folder of one run: its config, history and result."""
+
+import csv
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+
+from minrank.config.catalog import Settings
+from minrank.config.spec import RunSpec
+from minrank.errors import first_line
+from minrank.results.files import (
+    FORMAT,
+    DamagedFile,
+    check_format,
+    read_json,
+    write_atomic,
+    write_csv,
+    write_json,
+)
+
+Status = Literal["ok", "diverged", "failed"]
+History = list[dict[str, float]]
+
+_Dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """The stored result of one run."""
+
+    folder: Path
+    run_id: str
+    settings: Settings
+    status: Status
+    cause: str | None
+    """Why the run failed, diverged or stopped early."""
+    solved: bool | None
+    """None where the task has no target."""
+    steps: int
+    metrics: dict[str, float | None]
+    """The last measurements on held-out data."""
+    criterion: dict[str, Any] | None
+    signature: dict[str, Any] | None
+    """The task's criterion and signature. None if the run failed before it had a task."""
+    resumed_from: int
+    device: str
+    versions: dict[str, str]
+    commit: str | None
+
+    @property
+    def rank(self) -> int:
+        return int(self.settings["rank"])
+
+    @property
+    def seed(self) -> int:
+        return int(self.settings["seed"])
+
+    @property
+    def loss(self) -> float | None:
+        """The final held-out loss, in the data's units."""
+        return self.metrics.get("loss")
+
+    @property
+    def checkpoint(self) -> Path:
+        return RunFolder(self.folder).checkpoint
+
+    def history(self) -> History:
+        """Return a row of measurements for each evaluation."""
+        return RunFolder(self.folder).read_history()
+
+    def __repr__(self) -> str:
+        return (
+            f"Run(run_id={self.run_id!r}, rank={self.rank}, seed={self.seed}, "
+            f"status={self.status!r}, solved={self.solved}, loss={self.loss})"
+        )
+
+
+class RunFolder:
+    """A run is pending while it has a config and no result. The result is written last."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.history = path / "history.csv"
+        self.checkpoint = path / "checkpoint.pt"
+        self.result = path / "result.json"
+        self.error = path / "error.txt"
+
+    def write_spec(self, spec: RunSpec) -> None:
+        contents = {"format": FORMAT, "settings": spec.settings}
+        write_atomic(self.config, yaml.dump(contents, Dumper=_Dumper, sort_keys=False))
+
+    def read_spec(self) -> RunSpec:
+        try:
+            contents = yaml.load(self.config.read_bytes(), Loader=_Loader)
+            return RunSpec(dict(check_format(self.config, contents)["settings"]))
+        except (OSError, yaml.YAMLError, KeyError, TypeError, ValueError) as error:
+            raise DamagedFile(self.config, first_line(error)) from error
+
+    def write_history(self, history: History) -> None:
+        write_csv(self.history, history, first=["step"])
+
+    def read_history(self) -> History:
+        if not self.history.exists():
+            return []
+        try:
+            with self.history.open(newline="", encoding="utf-8") as file:
+                return [
+                    {
+                        k: int(v) if k == "step" else float(v)
+                        for k, v in row.items()
+                        if v and k != "format"
+                    }
+                    for row in csv.DictReader(file, strict=True)
+                ]
+        except (OSError, ValueError, TypeError, csv.Error) as error:
+            raise DamagedFile(self.history, first_line(error)) from error
+
+    def write_result(self, run: Run) -> None:
+        write_json(self.result, {k: v for k, v in asdict(run).items() if k != "folder"})
+
+    def read_result(self) -> Run | None:
+        if not self.result.exists():
+            return None
+        stored = read_json(self.result) | {"folder": self.path}
+        try:
+            run = Run(**{field.name: stored[field.name] for field in fields(Run)})
+            _ = run.rank, run.seed, run.loss
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise DamagedFile(self.result, first_line(error)) from error
+        return run

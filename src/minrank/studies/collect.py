@@ -1,0 +1,14 @@
+"""Rebuilds a sweep's tables and page from its runs."""
+
+from minrank.reports.page import sweep_page
+from minrank.reports.sweep import Sweep, read_sweep
+from minrank.reports.tables import write_tables
+from minrank.results.files import write_atomic
+from minrank.results.folder import SweepFolder
+
+
+def collect(folder: SweepFolder) -> Sweep:
+    sweep = read_sweep(folder)
+    write_tables(sweep)
+    write_atomic(folder.report, sweep_page(sweep))
+    return sweep

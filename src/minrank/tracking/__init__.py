@@ -1,0 +1,1 @@
+"""Copies stored results to Weights & Biases."""

@@ -1,0 +1,1 @@
+"""Trains runs to their end, alone or as a stack."""

@@ -1,0 +1,49 @@
+"""Takes a list of runs to their stored results, in this process."""
+
+import traceback
+from collections.abc import Sequence
+
+import torch
+
+from minrank.config.spec import RunSpec
+from minrank.errors import first_line
+from minrank.results.files import WriteError, write_atomic
+from minrank.results.folder import SweepFolder
+from minrank.training import interrupts
+from minrank.training.active import ActiveRun, store_failure
+from minrank.training.alone import train_alone
+from minrank.training.events import Emit
+from minrank.training.failures import contained
+from minrank.training.stack import train_stack
+
+
+def train_runs(
+    specs: Sequence[RunSpec], sweep: SweepFolder, device: torch.device, emit: Emit, *, stacked: bool
+) -> None:
+    """Raises only Interrupted, after saving, or WriteError. Other failures are the runs' results."""
+    with interrupts.deferred(), torch.enable_grad():
+        started = (
+            _start(spec, sweep, device, emit) for spec in specs if not interrupts.requested()
+        )
+        runs = [run for run in started if run and not run.done]
+        if stacked and runs and not interrupts.requested():
+            train_stack(runs)
+        for run in runs:
+            if not run.done and not interrupts.requested():
+                with contained(run):
+                    train_alone(run)
+                    if not run.done and not interrupts.requested():
+                        raise RuntimeError(f"the model ended its fit at step {run.step}")
+            if not run.done:
+                run.save()
+
+
+def _start(spec: RunSpec, sweep: SweepFolder, device: torch.device, emit: Emit) -> ActiveRun | None:
+    try:
+        return ActiveRun(spec, sweep, device, emit)
+    except WriteError:
+        raise
+    except Exception as error:
+        write_atomic(sweep.run(spec.run_id).error, traceback.format_exc())
+        store_failure(spec, sweep, emit, first_line(error))
+        return None

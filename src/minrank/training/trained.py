@@ -1,0 +1,53 @@
+"""A trained model, loaded for use."""
+
+import sys
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from minrank.config.build import build_model
+from minrank.config.schema import locate
+from minrank.config.spec import RunSpec
+from minrank.errors import MinrankError, first_line
+from minrank.models.base import Model
+from minrank.results.checkpoint import read_checkpoint
+from minrank.results.files import DamagedFile
+from minrank.tasks.base import Signature
+from minrank.tasks.units import Units
+
+
+class TrainedModel(nn.Module):
+    """Maps inputs to predictions in the data's own units. `model` is the Lightning module."""
+
+    def __init__(self, model: Model, units: Units | None) -> None:
+        super().__init__()
+        self.model, self.units = model, units
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = torch.as_tensor(x)
+        if self.units is None:
+            y: Tensor = self.model(x.float() if x.is_floating_point() else x)
+            return y
+        return self.units.decode_y(self.model(self.units.encode_x(x)))
+
+
+def load_trained(path: Path) -> TrainedModel:
+    stored = read_checkpoint(path)
+    try:
+        spec = RunSpec(stored["settings"])
+        _check_target(path, spec.settings["model._target_"])
+        model = build_model(spec, Signature(**stored["signature"]))
+        model.load_state_dict(stored["state_dict"])
+        return TrainedModel(model, stored["units"] and Units(**stored["units"])).eval()
+    except (KeyError, TypeError, AttributeError, RuntimeError) as error:
+        raise DamagedFile(path, first_line(error)) from error
+
+
+def _check_target(path: Path, target: str) -> None:
+    """A file must not choose what gets imported or called."""
+    module = target.rpartition(".")[0]
+    if ":" in target or module not in sys.modules:
+        raise MinrankError(f"{path} holds a {target}. Import {module} first, if you trust it.")
+    if not issubclass(locate("model", target), Model):
+        raise DamagedFile(path, f"{target} is not a minrank model")

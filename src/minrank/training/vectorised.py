@@ -1,0 +1,159 @@
+"""Takes the same steps for many runs of one shape, as one computation under `torch.func.vmap`.
+
+Weights, buffers and optimizer state gain a leading axis with a row for each run. No operation mixes
+rows: the losses are summed, so each row gets its own gradient, and the optimizer works entry by
+entry. A NaN therefore stays in its row.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from torch.func import functional_call, vmap
+
+from minrank.config.build import build_optimizer, learning_rate
+from minrank.tasks.base import Split, take
+from minrank.training import interrupts
+from minrank.training.active import ActiveRun
+
+Tensors = dict[str, Tensor]
+
+ENTRYWISE_OPTIMIZERS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.RMSprop)
+
+
+class Lane:
+    """Runs that also share their data, their optimizer settings and their step."""
+
+    def __init__(self, runs: Sequence[ActiveRun], steps: int) -> None:
+        self.runs, self.lead = runs, runs[0]
+        trained = [{n: p for n, p in r.model.named_parameters() if p.requires_grad} for r in runs]
+        self.weights = {name: w.requires_grad_() for name, w in _stack(trained).items()}
+        self.rows = torch.stack([torch.stack(list(run.order(steps))) for run in runs], dim=1)
+        self.optimizer = build_optimizer(self.lead.spec, self.weights.values())
+        if self.lead.optimizer_states:
+            states = [run.optimizer_states[0]["state"] for run in runs]
+            stacked = {
+                # Runs in a lane have taken the same number of steps.
+                index: _stack([state[index] for state in states])
+                | ({"step": first["step"].clone()} if "step" in first else {})
+                for index, first in states[0].items()
+            }
+            self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": stacked})
+
+    def batch(self, offset: int) -> Split:
+        rows = self.rows[offset]
+        batch = take(self.lead.task.splits[0], rows.flatten())
+        return {k: v.unflatten(0, rows.shape).to(self.lead.device) for k, v in batch.items()}
+
+    def losses(self, prediction: Tensor, batch: Split, offset: int) -> Tensor:
+        progress = (self.lead.step + offset) / self.lead.spec.training.max_steps
+        losses: Tensor = vmap(partial(self.lead.task.objective, progress=progress))(
+            prediction, batch
+        )
+        return losses
+
+    def update(self, offset: int) -> None:
+        if limit := self.lead.spec.training.gradient_clip:
+            gradients = [
+                w.grad.view(len(w), -1) for w in self.weights.values() if w.grad is not None
+            ]
+            norms = torch.cat(gradients, dim=1).norm(dim=1, keepdim=True)
+            for gradient in gradients:
+                gradient *= (limit / (norms + 1e-6)).clamp(max=1.0)
+        self.optimizer.param_groups[0]["lr"] = learning_rate(
+            self.lead.spec, self.lead.step + offset
+        )
+        self.optimizer.step()
+        for weight in self.weights.values():
+            weight.grad = None
+
+    def hand_back_optimizer_state(self) -> None:
+        state = self.optimizer.state_dict()["state"]
+        for row, run in enumerate(self.runs):
+            own = {
+                index: {k: v.clone() if k == "step" else v[row] for k, v in values.items()}
+                for index, values in state.items()
+            }
+            run.optimizer_states = [{"state": own}]
+
+
+def advance(runs: Sequence[ActiveRun], *, verify: bool) -> list[tuple[ActiveRun, int, list[float]]]:
+    """Train to the next evaluation, or to an interrupt. Return each run's step count and losses.
+
+    The runs change only if every step succeeds.
+    """
+    runs = sorted(runs, key=_lane_key)
+    steps = runs[0].steps_to_evaluation
+    lanes = [Lane(list(members), steps) for _, members in groupby(runs, key=_lane_key)]
+    sizes = [len(lane.runs) for lane in lanes]
+    fixed = _stack([_untrained(run) for run in runs])
+    template = runs[0].model
+    shares_weights = len(dict(template.named_parameters(remove_duplicate=False))) > len(
+        dict(template.named_parameters())
+    )
+    forward = vmap(
+        lambda state, x: functional_call(template, state, (x,), tie_weights=shares_weights)
+    )
+
+    def state() -> Tensors:
+        return fixed | {
+            name: _cat([lane.weights[name] for lane in lanes]) for name in lanes[0].weights
+        }
+
+    if verify:
+        with torch.no_grad():
+            x = _cat([lane.batch(0)["x"] for lane in lanes])
+            _verify(runs, x, forward({k: v.clone() for k, v in state().items()}, x))
+    history = []
+    for offset in range(steps):
+        batches = [lane.batch(offset) for lane in lanes]
+        prediction = forward(state(), _cat([batch["x"] for batch in batches]))
+        parts = prediction.split(sizes) if len(lanes) > 1 else [prediction]
+        losses = _cat(
+            [lane.losses(p, b, offset) for lane, p, b in zip(lanes, parts, batches, strict=True)]
+        )
+        losses.sum().backward()
+        for lane in lanes:
+            lane.update(offset)
+        history.append(losses.detach())
+        if interrupts.requested():
+            break
+    with torch.no_grad():
+        trained = state()
+        for row, run in enumerate(runs):
+            for name, tensor in (*run.model.named_parameters(), *run.model.named_buffers()):
+                tensor.copy_(trained[name][row])
+    for lane in lanes:
+        lane.hand_back_optimizer_state()
+    by_run = torch.stack(history, dim=1).tolist()
+    return [(run, len(history), own) for run, own in zip(runs, by_run, strict=True)]
+
+
+def _verify(runs: Sequence[ActiveRun], x: Tensor, stacked: Tensor) -> None:
+    """Catch state outside parameters and buffers, where all rows would use the first run's."""
+    for run, own_x, prediction in zip(runs[1:], x[1:], stacked[1:], strict=True):
+        buffers = {name: buffer.clone() for name, buffer in run.model.named_buffers()}
+        own = functional_call(run.model, buffers, (own_x,))
+        if (own - prediction).abs().max() > 1e-3 * own.abs().max():
+            raise RuntimeError(
+                "its output depends on state that is neither a parameter nor a buffer"
+            )
+
+
+def _untrained(run: ActiveRun) -> Tensors:
+    frozen = {name: p for name, p in run.model.named_parameters() if not p.requires_grad}
+    return frozen | dict(run.model.named_buffers())
+
+
+def _lane_key(run: ActiveRun) -> tuple[str, str, int]:
+    return run.spec.task_key, run.spec.optimizer_key, run.step
+
+
+def _stack(rows: Sequence[Tensors]) -> Tensors:
+    return {name: torch.stack([row[name].detach() for row in rows]) for name in rows[0]}
+
+
+def _cat(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
