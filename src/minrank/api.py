@@ -17,7 +17,7 @@ from minrank.models.base import Model
 from minrank.reports import vega
 from minrank.reports.sweep import Sweep, read_sweep
 from minrank.results.files import write_atomic
-from minrank.results.folder import SweepFolder
+from minrank.results.out import OutFolder
 from minrank.results.run import Run, RunFolder
 from minrank.studies.grid import Outcome, run_grid
 from minrank.tasks.arrays import as_numbers
@@ -76,7 +76,7 @@ def train(
 
 def load_sweep(out: PathName) -> Sweep:
     """Read a sweep's folder, finished or not."""
-    return read_sweep(SweepFolder.open(Path(out)))
+    return read_sweep(OutFolder.open(Path(out)))
 
 
 def load_model(run: Run | PathName) -> TrainedModel:
@@ -93,7 +93,7 @@ def _run(
     if isinstance(data, str | PathLike):
         fixed["task.path"] = data
     elif data is not None:
-        folder = SweepFolder.create(fixed["out"] and Path(fixed["out"]), "data")
+        folder = OutFolder.create(fixed["out"] and Path(fixed["out"]), "data")
         fixed |= {"out": folder.path, "task.path": _store(data, folder.path)}
     groups, root = read_root()
     choices: dict[tuple[str, object], Settings] = {}
@@ -128,7 +128,7 @@ def _values(values: Any) -> list[Any]:
 
 
 def _store(data: Arrays, folder: Path) -> Path:
-    """Keep arrays beside their results, so that the sweep can resume and a cluster can read them."""
+    """Keep arrays beside their results, where a resumed sweep or a cluster can read them."""
     if not isinstance(data, tuple | list) or len(data) != 2:
         raise MinrankError("data must be a path, or a pair of arrays (X, Y).")
     contents = safetensors.torch.save(

@@ -156,9 +156,7 @@ def _check_keys(axes: Axes) -> None:
         if key in ("hydra.run.dir", "hydra.sweep.dir"):
             raise MinrankError(f"{key} is not used. Set out=FOLDER.")
         if key.startswith("hydra") and key != LAUNCHER and not key.startswith(prefix(LAUNCHER)):
-            raise MinrankError(
-                f"{key} is not used. Of Hydra's own keys, only {LAUNCHER} and {prefix(LAUNCHER)}* are."
-            )
+            raise MinrankError(f"{key} is not used. Of Hydra's own keys, only the launcher's are.")
 
 
 def _check_sizes(axes: Axes, sweeping: bool) -> None:

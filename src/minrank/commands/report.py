@@ -18,7 +18,7 @@ from pathlib import Path
 from minrank.commands.flags import Flags
 from minrank.config.schema import check_value
 from minrank.errors import MinrankError
-from minrank.results.folder import SweepFolder
+from minrank.results.out import OutFolder
 from minrank.studies.collect import collect
 from minrank.tracking.publisher import Publisher, nearby, sync
 
@@ -38,7 +38,7 @@ def main(arguments: Sequence[str]) -> int:
         )
     upload = check_value("sync", options[-1] if options else False, bool)
     path = Path(paths[0])
-    folder = SweepFolder.open(path if path.exists() else Path(paths[0].removeprefix("out=")))
+    folder = OutFolder.open(path if path.exists() else Path(paths[0].removeprefix("out=")))
     sweep = collect(folder)
     print(f"{sweep}\n\nReport: {nearby(folder.report)}")
     note = partial(print, file=sys.stderr)

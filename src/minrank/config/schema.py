@@ -13,7 +13,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from minrank.config.catalog import Settings, known_keys, prefix, section
 from minrank.errors import MinrankError, did_you_mean, first_line
-from minrank.limits import Count, NonNegative, Positive
+from minrank.limits import Count, NonNegative
 
 _MISSING = "???"
 
@@ -26,7 +26,7 @@ class Training:
     batch_size: Count = 32
     early_stop: bool = True
     eval_every: Count = 50
-    gradient_clip: Positive | None = None
+    gradient_clip: NonNegative = 0.0
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
     checkpoint_seconds: NonNegative = 5.0
 

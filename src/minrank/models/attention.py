@@ -17,6 +17,8 @@ class Attention(Model):
     Every head has values as wide as the output, so `rank` limits only where it can look.
     """
 
+    key_bias = True
+
     def __init__(
         self,
         *,
@@ -32,8 +34,8 @@ class Attention(Model):
         self.causal = signature.causal if causal is None else causal
         bias = signature.affine if bias is None else bias
         self.query, self.key, self.value = (
-            _small_linear(signature.input_size, heads * size, bias, init_scale)
-            for size in (rank, rank, signature.output_size)
+            _small_linear(signature.input_size, heads * size, bias and used, init_scale)
+            for size, used in ((rank, True), (rank, self.key_bias), (signature.output_size, True))
         )
         self.offset = nn.Parameter(torch.zeros(signature.output_size)) if bias else None
 
@@ -67,6 +69,9 @@ class Attention(Model):
 
 class SoftmaxAttention(Attention):
     """softmax(X W_Q (X W_K)^T) X V."""
+
+    # It would add the same number to a whole row of scores.
+    key_bias = False
 
     def mix(self, scores: Tensor) -> Tensor:
         return softmax_mixer(scores, self.causal)

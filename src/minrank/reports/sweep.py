@@ -10,7 +10,7 @@ from minrank.config.catalog import Settings
 from minrank.errors import MinrankError
 from minrank.reports.labels import Labels, describe, sort_key
 from minrank.reports.verdict import Verdict, judge, metric_name
-from minrank.results.folder import SweepFolder
+from minrank.results.out import OutFolder
 from minrank.results.run import Run
 from minrank.sweeps.queue import describe_jobs
 
@@ -77,7 +77,7 @@ class Sweep:
         return "\n\n".join(blocks + (["\n".join(found)] if found else [])) or "There are no runs."
 
 
-def read_sweep(folder: SweepFolder) -> Sweep:
+def read_sweep(folder: OutFolder) -> Sweep:
     contents = folder.read()
     labels = Labels(
         [run.settings for run in contents.runs] + [s.settings for s in contents.pending]

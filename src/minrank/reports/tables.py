@@ -5,7 +5,7 @@ from dataclasses import asdict
 from minrank.config.catalog import Settings
 from minrank.reports.sweep import Sweep
 from minrank.results.files import write_csv, write_json
-from minrank.results.folder import SweepFolder
+from minrank.results.out import OutFolder
 from minrank.results.provenance import provenance
 
 COLUMNS = (
@@ -33,7 +33,7 @@ def shared_settings(sweep: Sweep) -> Settings:
 
 
 def write_tables(sweep: Sweep) -> None:
-    folder = SweepFolder(sweep.out)
+    folder = OutFolder(sweep.out)
     only = sweep.verdicts[0] if len(sweep.verdicts) == 1 else None
     write_json(
         folder.summary,

@@ -35,7 +35,8 @@ def bundle() -> str:
         return _cache_file().read_text(encoding="utf-8")
     import vl_convert
 
-    script = vl_convert.javascript_bundle(None).replace("</script", r"<\/script")
+    script = vl_convert.javascript_bundle()  # type: ignore[call-arg]
+    script = script.replace("</script", r"<\/script")
     with suppress(WriteError):
         write_atomic(_cache_file(), script)
     return script

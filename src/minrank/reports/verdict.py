@@ -133,7 +133,7 @@ def _unsolved(best: dict[int, float], metric: str, target: float) -> str:
     )
     gaps = [abs(best[rank] - target) for rank in ranks]
     if len(ranks) > 1 and gaps[-1] > (1 - _LEVEL) * min(gaps[:-1]):
-        return f"{sentence}; more rank has stopped helping, so steps, data or the model may be what is missing."
+        return f"{sentence}; more rank has stopped helping, so look to the steps, data or model."
     return f"{sentence}; ranks above {ranks[-1]} are untested."
 
 

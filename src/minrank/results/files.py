@@ -41,7 +41,7 @@ def write_atomic(path: Path, data: bytes | str) -> None:
             temporary.unlink(missing_ok=True)
     except OSError as error:
         raise WriteError(
-            f"Cannot write {path}: {error.strerror}. Finished runs are kept: free some space or fix "
+            f"Cannot write {path}: {error.strerror}. Finished runs are kept: free space or fix "
             "the permissions, then run the command again with the same out."
         ) from error
 

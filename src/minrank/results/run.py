@@ -125,7 +125,7 @@ class RunFolder:
     def read_result(self) -> Run | None:
         if not self.result.exists():
             return None
-        stored = read_json(self.result) | {"folder": self.path}
+        stored: dict[str, Any] = read_json(self.result) | {"folder": self.path}
         try:
             run = Run(**{field.name: stored[field.name] for field in fields(Run)})
             _ = run.rank, run.seed, run.loss

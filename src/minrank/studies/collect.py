@@ -4,10 +4,10 @@ from minrank.reports.page import sweep_page
 from minrank.reports.sweep import Sweep, read_sweep
 from minrank.reports.tables import write_tables
 from minrank.results.files import write_atomic
-from minrank.results.folder import SweepFolder
+from minrank.results.out import OutFolder
 
 
-def collect(folder: SweepFolder) -> Sweep:
+def collect(folder: OutFolder) -> Sweep:
     sweep = read_sweep(folder)
     write_tables(sweep)
     write_atomic(folder.report, sweep_page(sweep))

@@ -11,7 +11,7 @@ from minrank.reports.labels import Labels
 from minrank.reports.sweep import read_sweep
 from minrank.reports.tables import write_tables
 from minrank.results.files import DamagedFile
-from minrank.results.folder import SweepFolder
+from minrank.results.out import OutFolder
 from minrank.studies.progress import Notes, Progress
 from minrank.sweeps.launcher import Launcher
 from minrank.sweeps.plan import PlannedRun
@@ -19,8 +19,8 @@ from minrank.tracking.loggers import CsvLogger, WandbLogger
 from minrank.tracking.publisher import Publisher, nearby
 
 
-def unfinished(runs: Sequence[PlannedRun], folder: SweepFolder) -> list[PlannedRun]:
-    """Return the runs without a result. A failed run is tried again; a diverged one would repeat."""
+def unfinished(runs: Sequence[PlannedRun], folder: OutFolder) -> list[PlannedRun]:
+    """Return the runs without a result. A failure is tried again; divergence would repeat."""
 
     def has_result(run: PlannedRun) -> bool:
         with suppress(DamagedFile):
@@ -34,14 +34,14 @@ def unfinished(runs: Sequence[PlannedRun], folder: SweepFolder) -> list[PlannedR
 @contextmanager
 def trained(
     runs: Sequence[PlannedRun],
-    folder: SweepFolder,
+    folder: OutFolder,
     launcher: Launcher,
     logger: WandbLogger | CsvLogger,
     note: Notes,
 ) -> Iterator[None]:
-    """Train what is missing. W&B is waited for only after the body has stored and shown the results."""
+    """Train what is missing. The body stores and shows the results before W&B is waited for."""
     with folder.locked(note):
-        folder.write_manifest(asdict(logger) if isinstance(logger, WandbLogger) else None)
+        folder.write_manifest("sweep", asdict(logger) if isinstance(logger, WandbLogger) else None)
         todo = _register(unfinished(runs, folder), folder)
         skipped = f" ({len(runs) - len(todo)} already finished)" if len(todo) < len(runs) else ""
         note(f"Training {len(todo)} run{'s' * (len(todo) != 1)} in {nearby(folder.path)}{skipped}")
@@ -67,7 +67,7 @@ def trained(
             publisher.close()
 
 
-def _register(todo: list[PlannedRun], folder: SweepFolder) -> list[PlannedRun]:
+def _register(todo: list[PlannedRun], folder: OutFolder) -> list[PlannedRun]:
     if todo:
         # These describe the folder as it was, and would pass for this command's answer.
         for derived in (folder.summary, folder.report, folder.table):

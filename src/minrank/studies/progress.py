@@ -12,7 +12,7 @@ from minrank.config.spec import RunSpec
 from minrank.reports.labels import Labels
 from minrank.reports.verdict import metric_name
 from minrank.results.files import DamagedFile
-from minrank.results.folder import SweepFolder
+from minrank.results.out import OutFolder
 from minrank.training.events import Event, Finished, Stepped
 
 _QUIET_SECONDS = 30.0
@@ -43,7 +43,7 @@ class Notes:
 
 class Progress:
     def __init__(
-        self, specs: Mapping[str, RunSpec], labels: Labels, sweep: SweepFolder, note: Notes
+        self, specs: Mapping[str, RunSpec], labels: Labels, sweep: OutFolder, note: Notes
     ) -> None:
         self.specs, self.labels, self.sweep, self.note = specs, labels, sweep, note
         self.steps = dict.fromkeys(specs, 0)

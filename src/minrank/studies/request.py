@@ -8,7 +8,7 @@ from pathlib import Path
 from minrank.config.catalog import LAUNCHER, Settings, prefix
 from minrank.config.schema import build_section, check_value
 from minrank.errors import MinrankError
-from minrank.results.folder import SweepFolder, new_folder_name
+from minrank.results.out import OutFolder, new_folder_name
 from minrank.sweeps.launcher import Launcher
 from minrank.tracking.loggers import CsvLogger, WandbLogger
 
@@ -45,12 +45,12 @@ class Request:
         ]
         return cls(own, None if out is None else Path(out), logger, launcher)
 
-    def folder(self, create: bool = True) -> SweepFolder:
+    def folder(self, create: bool = True) -> OutFolder:
         name = re.sub(r"\W", "_", f"{self.points[0]['model']}_{self.points[0]['task']}")
         return (
-            SweepFolder.create(self.out, name)
+            OutFolder.create(self.out, name)
             if create
-            else SweepFolder(self.out or new_folder_name(name))
+            else OutFolder(self.out or new_folder_name(name))
         )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from submitit.core.job_environment import JobEnvironment
 from submitit.helpers import Checkpointable
 
-from minrank.results.folder import SweepFolder
+from minrank.results.out import OutFolder
 from minrank.sweeps.local import Stacked
 from minrank.sweeps.plan import PlannedRun
 from minrank.training import interrupts
@@ -24,7 +24,7 @@ class ArrayTask(Checkpointable):
 
     def __call__(self) -> None:
         sys.path += [entry for entry in self.import_path if entry not in sys.path]
-        sweep = SweepFolder(self.out)
+        sweep = OutFolder(self.out)
         runs = [run for run in self.runs if not sweep.run(run.spec.run_id).result.exists()]
         out_of_time = signal.Signals[f"SIG{JobEnvironment.USR_SIG}"]
         try:

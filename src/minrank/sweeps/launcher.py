@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from minrank.limits import available_memory
-from minrank.results.folder import SweepFolder
+from minrank.results.out import OutFolder
 from minrank.sweeps.plan import PlannedRun
 from minrank.training.events import Emit
 
@@ -23,10 +23,10 @@ class Launcher:
         """Whether this is a dry run, which prints `preview` and writes nothing."""
         return False
 
-    def preview(self, runs: Sequence[PlannedRun], sweep: SweepFolder) -> str:
+    def preview(self, runs: Sequence[PlannedRun], sweep: OutFolder) -> str:
         raise NotImplementedError
 
-    def launch(self, runs: Sequence[PlannedRun], sweep: SweepFolder, emit: Emit) -> None:
+    def launch(self, runs: Sequence[PlannedRun], sweep: OutFolder, emit: Emit) -> None:
         raise NotImplementedError
 
     @property

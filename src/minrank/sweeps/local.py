@@ -1,15 +1,17 @@
 """The launchers for this machine."""
 
 import os
+import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
 from minrank.errors import MinrankError
 from minrank.limits import Count
-from minrank.results.folder import SweepFolder
+from minrank.results.out import OutFolder
 from minrank.sweeps.launcher import Launcher
 from minrank.sweeps.packing import pack, stack_bytes
 from minrank.sweeps.plan import PlannedRun
@@ -24,7 +26,7 @@ from minrank.training.stack import why_not_stacked
 # Past this, a stack gains no speed. It also keeps stacks within any GPU's memory.
 _STACK_BYTES = 2**30
 # A step this large keeps several threads busy.
-_THREADED_BYTES = 2**26
+_THREADED_BYTES = 2**24
 
 
 class _Local(Launcher):
@@ -32,7 +34,7 @@ class _Local(Launcher):
         for accelerator in {run.spec.training.accelerator for run in runs}:
             devices(accelerator)
 
-    def launch(self, runs: Sequence[PlannedRun], sweep: SweepFolder, emit: Emit) -> None:
+    def launch(self, runs: Sequence[PlannedRun], sweep: OutFolder, emit: Emit) -> None:
         queued = active_jobs(sweep)
         if jobs := sorted({queued[r.spec.run_id] for r in runs if r.spec.run_id in queued}):
             raise MinrankError(
@@ -40,14 +42,15 @@ class _Local(Launcher):
             )
         self.train(runs, sweep, emit)
 
-    def train(self, runs: Sequence[PlannedRun], sweep: SweepFolder, emit: Emit) -> None:
+    def train(self, runs: Sequence[PlannedRun], sweep: OutFolder, emit: Emit) -> None:
         with interrupts.deferred():
             for accelerator in sorted({run.spec.training.accelerator for run in runs}):
                 own = [run for run in runs if run.spec.training.accelerator == accelerator]
-                self._train(own, devices(accelerator), sweep, emit)
+                with _threads_for(own):
+                    self._train(own, devices(accelerator), sweep, emit)
 
     def _train(
-        self, runs: Sequence[PlannedRun], found: list[torch.device], sweep: SweepFolder, emit: Emit
+        self, runs: Sequence[PlannedRun], found: list[torch.device], sweep: OutFolder, emit: Emit
     ) -> None:
         raise NotImplementedError
 
@@ -57,7 +60,7 @@ class Basic(_Local):
     """One ordinary Lightning fit after another, in this process."""
 
     def _train(
-        self, runs: Sequence[PlannedRun], found: list[torch.device], sweep: SweepFolder, emit: Emit
+        self, runs: Sequence[PlannedRun], found: list[torch.device], sweep: OutFolder, emit: Emit
     ) -> None:
         for run in runs:
             train_runs([run.spec], sweep, found[0], emit, stacked=False)
@@ -71,7 +74,7 @@ class Stacked(_Local):
     stack_size: Count = 64
 
     def _train(
-        self, runs: Sequence[PlannedRun], found: list[torch.device], sweep: SweepFolder, emit: Emit
+        self, runs: Sequence[PlannedRun], found: list[torch.device], sweep: OutFolder, emit: Emit
     ) -> None:
         memory = self.memory()
         workers = self._worker_count(runs, found, memory)
@@ -106,6 +109,18 @@ class Stacked(_Local):
         return max(1, min(wanted, len(runs), memory // max(stack_bytes([run]) for run in runs)))
 
 
+@contextmanager
+def _threads_for(runs: Sequence[PlannedRun]) -> Iterator[None]:
+    """Small steps gain nothing from threads, and slow down tenfold when those share a core."""
+    before = torch.get_num_threads()
+    large = max(run.model_bytes for run in runs) > _THREADED_BYTES
+    torch.set_num_threads(min(before, _cores()) if large else 1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def _cores() -> int:
-    cores = len(os.sched_getaffinity(0))
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK") or cores))

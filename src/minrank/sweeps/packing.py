@@ -12,7 +12,7 @@ _OVERHEAD_BYTES = 2**20
 def pack(
     runs: Sequence[PlannedRun], *, size: int, memory: float, workers: int
 ) -> list[list[PlannedRun]]:
-    """Return stacks of about equal work, with equal shapes side by side, and enough for all workers."""
+    """Return stacks of about equal work, enough for all workers, with equal shapes together."""
     if not runs:
         return []
     runs = sorted(runs, key=_shape_first)

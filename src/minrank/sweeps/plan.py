@@ -73,6 +73,7 @@ def _complete(point: Mapping[str, Any], hashes: dict[Path, str]) -> RunSpec:
     recipe = {
         "trainer.max_steps": task.max_steps,
         "trainer.batch_size": task.batch_size,
+        "trainer.gradient_clip": task.gradient_clip,
         "optimizer.lr": task.lr,
     }
     point = dict(point) | {key: value for key, value in recipe.items() if point.get(key) is None}
@@ -149,7 +150,8 @@ def _try_out(spec: RunSpec, memory: int) -> tuple[int, int]:
     require_memory(
         model_bytes + data_bytes + 4 * EVALUATION_NUMBERS,
         memory,
-        f"{model_name} at rank={settings['rank']}, seq_len={signature.seq_len} and {batch_size} sequences a batch",
+        f"{model_name} at rank={settings['rank']}, seq_len={signature.seq_len} "
+        f"and {batch_size} sequences a batch",
         "Lower rank, seq_len or trainer.batch_size.",
     )
     with _blaming(f"optimizer={settings['optimizer']}"):

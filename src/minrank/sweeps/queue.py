@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from minrank.errors import MinrankError, first_line
 from minrank.results.files import read_json, write_json
-from minrank.results.folder import SweepFolder
+from minrank.results.out import OutFolder
 
 GONE = "no longer in the queue"
 _ENDED = {
@@ -16,17 +16,17 @@ _ENDED = {
 }
 
 
-def submitted(sweep: SweepFolder) -> dict[str, str]:
+def submitted(sweep: OutFolder) -> dict[str, str]:
     """Return the latest job of each run that was ever submitted."""
     file = sweep.slurm / "jobs.json"
     return dict(read_json(file)["jobs"]) if file.exists() else {}
 
 
-def record(sweep: SweepFolder, jobs: Mapping[str, str]) -> None:
+def record(sweep: OutFolder, jobs: Mapping[str, str]) -> None:
     write_json(sweep.slurm / "jobs.json", {"jobs": submitted(sweep) | dict(jobs)})
 
 
-def job_states(sweep: SweepFolder) -> dict[str, tuple[str, str]]:
+def job_states(sweep: OutFolder) -> dict[str, tuple[str, str]]:
     """Return the job and its state for each submitted run that has no result."""
     jobs = {run: job for run, job in submitted(sweep).items() if not sweep.run(run).result.exists()}
     if not jobs:
@@ -44,14 +44,14 @@ def job_states(sweep: SweepFolder) -> dict[str, tuple[str, str]]:
     return {run: (job, states.get(job, GONE)) for run, job in jobs.items()}
 
 
-def active_jobs(sweep: SweepFolder) -> dict[str, str]:
+def active_jobs(sweep: OutFolder) -> dict[str, str]:
     """Return the job of each run that is still queued or running."""
     if not shutil.which("squeue"):
         return {}
     return {run: job for run, (job, state) in job_states(sweep).items() if state not in _ENDED}
 
 
-def describe_jobs(sweep: SweepFolder) -> dict[str, str]:
+def describe_jobs(sweep: OutFolder) -> dict[str, str]:
     """Return, for each submitted run that has no result, why."""
     try:
         states = job_states(sweep)

@@ -17,7 +17,7 @@ from submitit.slurm.slurm import _make_sbatch_string
 
 from minrank.errors import MinrankError, first_line
 from minrank.limits import Count, Positive, Whole
-from minrank.results.folder import SweepFolder
+from minrank.results.out import OutFolder
 from minrank.sweeps import queue
 from minrank.sweeps.array_task import ArrayTask
 from minrank.sweeps.launcher import Launcher
@@ -32,7 +32,7 @@ _PATIENCE_SECONDS = 600.0
 
 @dataclass(frozen=True, kw_only=True)
 class Slurm(Launcher):
-    """Stacks packed into the tasks of job arrays. conf/hydra/launcher/slurm.yaml explains each key."""
+    """Stacks packed into job arrays. conf/hydra/launcher/slurm.yaml explains each key."""
 
     partition: str | None = None
     account: str | None = None
@@ -78,7 +78,7 @@ class Slurm(Launcher):
                 "A SLURM job cannot import a class from a script or notebook. Move it to a module."
             )
 
-    def preview(self, runs: Sequence[PlannedRun], sweep: SweepFolder) -> str:
+    def preview(self, runs: Sequence[PlannedRun], sweep: OutFolder) -> str:
         command = shlex.join(
             [sys.executable, "-u", "-m", "submitit.core._submit", str(sweep.slurm)]
         )
@@ -96,7 +96,7 @@ class Slurm(Launcher):
             ]
         return "\n".join(lines)
 
-    def launch(self, runs: Sequence[PlannedRun], sweep: SweepFolder, emit: Emit) -> None:
+    def launch(self, runs: Sequence[PlannedRun], sweep: OutFolder, emit: Emit) -> None:
         if found := re.search(r"""[%\\"'\n]""", str(sweep.path)):
             raise MinrankError(
                 f"SLURM misreads {found[0]!r} in a log's path. Choose an out without it."
@@ -140,7 +140,7 @@ class Slurm(Launcher):
             "additional_parameters": {"requeue": True} | (self.additional_parameters or {}),
         }
 
-    def _submit(self, tasks: list[list[PlannedRun]], sweep: SweepFolder, emit: Emit) -> None:
+    def _submit(self, tasks: list[list[PlannedRun]], sweep: OutFolder, emit: Emit) -> None:
         executor = submitit.SlurmExecutor(sweep.slurm, max_num_timeout=self.max_requeues)
         executor.update_parameters(**self._options())
         try:
@@ -179,7 +179,7 @@ def _cluster_array_limit() -> int:
     return max(1, min(map(int, found), default=_DEFAULT_ARRAY_LIMIT))
 
 
-def _wait(run_ids: set[str], sweep: SweepFolder, emit: Emit) -> None:
+def _wait(run_ids: set[str], sweep: OutFolder, emit: Emit) -> None:
     pause, answered, idle_polls = 0.5, time.monotonic(), 0
     # A job can look ended for a moment while it is being requeued.
     while run_ids and idle_polls < 2:

@@ -17,7 +17,7 @@ import torch
 
 from minrank.config.spec import RunSpec
 from minrank.results.files import WriteError
-from minrank.results.folder import SweepFolder
+from minrank.results.out import OutFolder
 from minrank.results.provenance import provenance
 from minrank.training import interrupts
 from minrank.training.active import store_failure
@@ -48,7 +48,7 @@ def can_fork() -> bool:
 
 
 def run_in_workers(
-    jobs: Sequence[Job], slots: Sequence[torch.device], sweep: SweepFolder, emit: Emit
+    jobs: Sequence[Job], slots: Sequence[torch.device], sweep: OutFolder, emit: Emit
 ) -> None:
     """Give each job a process of its own, one for each slot at a time."""
     provenance()
@@ -81,7 +81,7 @@ def run_in_workers(
                 worker.process.join()
 
 
-def _start(job: Job, device: torch.device, sweep: SweepFolder) -> dict[Connection, _Worker]:
+def _start(job: Job, device: torch.device, sweep: OutFolder) -> dict[Connection, _Worker]:
     context = multiprocessing.get_context("fork")
     receive, send = context.Pipe(duplex=False)
     process = context.Process(target=_work, args=(job, device, sweep, send, os.getpid()))
@@ -90,9 +90,7 @@ def _start(job: Job, device: torch.device, sweep: SweepFolder) -> dict[Connectio
     return {receive: _Worker(job, device, process)}
 
 
-def _work(
-    job: Job, device: torch.device, sweep: SweepFolder, pipe: Connection, parent: int
-) -> None:
+def _work(job: Job, device: torch.device, sweep: OutFolder, pipe: Connection, parent: int) -> None:
     # OpenMP's threads do not survive a fork, and asking for them again can hang.
     torch.set_num_threads(1)
     threading.Thread(target=_end_with_parent, args=(parent,), daemon=True).start()
@@ -109,7 +107,7 @@ def _end_with_parent(parent: int) -> None:
     os._exit(1)
 
 
-def _left_behind(worker: _Worker, sweep: SweepFolder, emit: Emit) -> list[Job]:
+def _left_behind(worker: _Worker, sweep: OutFolder, emit: Emit) -> list[Job]:
     """After a process died, try its runs one by one, so that only the run at fault fails."""
     specs = [spec for spec in worker.job.specs if not sweep.run(spec.run_id).result.exists()]
     code = worker.process.exitcode or 0

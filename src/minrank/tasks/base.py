@@ -51,6 +51,7 @@ class Task(LightningDataModule):
     max_steps: int = 1000
     batch_size: int = 32
     lr: float = 0.01
+    gradient_clip: float = 0.0
     """The training that suits this task, where the user sets none."""
 
     files: ClassVar[tuple[str, ...]] = ()

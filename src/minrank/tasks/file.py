@@ -26,7 +26,10 @@ class FileTask(Task):
     """
 
     files = ("path",)
+    # Sharp attention needs the longer, faster training, and heavy tails need the clipping.
     max_steps = 2000
+    lr = 0.03
+    gradient_clip = 1.0
 
     def __init__(
         self,
@@ -114,7 +117,7 @@ def _pair(path: Path, arrays: dict[str, Tensor], x_name: str, y_name: str) -> Sp
     if x.ndim != 3 or y.ndim != 3:
         raise MinrankError(
             f"{shapes} Each must be sequences x length x width: task=file does regression at every "
-            "position, not token ids or labels. For one number a position, add an axis: [..., None]."
+            "position, not token ids or labels. For a width of 1, add an axis: [..., None]."
         )
     if x.shape[:2] != y.shape[:2]:
         raise MinrankError(f"{shapes} Their sequence counts and lengths must match.")

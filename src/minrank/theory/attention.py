@@ -4,11 +4,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+_VECTOR_WIDTH = 16
+
 
 def softmax_mixer(scores: Float[Tensor, "... n n"], causal: bool) -> Float[Tensor, "... n n"]:
     """Return the softmax of each row. Scores carry no 1/sqrt(rank), so ranks nest exactly."""
     if causal:
         scores = scores.masked_fill(_later(scores), -torch.inf)
+    if scores.is_cpu and scores.shape[-1] < _VECTOR_WIDTH:
+        # Rows shorter than a CPU's vector take five times as long as the same work across rows.
+        return scores.movedim(-1, 0).softmax(0).movedim(0, -1).contiguous()
     return scores.softmax(-1)
 
 

@@ -27,7 +27,7 @@ from minrank.reports.sweep import Sweep, read_sweep
 from minrank.reports.tables import shared_settings
 from minrank.reports.verdict import metric_name
 from minrank.results.files import DamagedFile, read_json, write_json
-from minrank.results.folder import SweepFolder
+from minrank.results.out import OutFolder
 from minrank.results.run import Run
 from minrank.tracking.process import kill_descendants
 
@@ -37,11 +37,12 @@ _POLL_SECONDS = 0.3
 
 
 class Client:
-    def __init__(self, folder: SweepFolder, mode: str) -> None:
+    def __init__(self, folder: OutFolder, mode: str) -> None:
         self.folder, self.mode = folder, mode
         self.manifest = folder.read_manifest()
         contents = folder.read()
-        self.waiting = {run.run_id: run.settings for run in [*contents.runs, *contents.pending]}  # type: ignore[attr-defined]
+        self.waiting = {run.run_id: run.settings for run in contents.runs}
+        self.waiting |= {spec.run_id: spec.settings for spec in contents.pending}
         self.labels = Labels(list(self.waiting.values()))
         self.live: dict[str, tuple[wandb.Run, int]] = {}
         self.closer = ThreadPoolExecutor(_CLOSING_AT_ONCE)
@@ -63,13 +64,18 @@ class Client:
                     self._log_history(run_id, settings)
 
     def finish(self) -> None:
+        for run, _ in self.live.values():
+            run.finish(exit_code=1)
+        # The summary's tables are artifacts, and a fault in those can crash the whole client.
+        self._drain(0)
         sweep = read_sweep(self.folder)
         if sweep.runs and len(sweep.runs) + len(sweep.pending) > 1:
             self._publish_summary(sweep)
-        for run, _ in self.live.values():
-            run.finish(exit_code=1)
-        for future in self.closing:
-            future.result()
+        self._drain(0)
+
+    def _drain(self, left: int) -> None:
+        while len(self.closing) > left:
+            self.closing.pop(0).result()
 
     def _publish(self, result: Run) -> None:
         digest = _digest([result.status, result.cause, result.steps, result.metrics])
@@ -104,8 +110,8 @@ class Client:
             return
         config = shared_settings(sweep) | {"swept": self.labels.swept}
         run = self._open(run_id, f"{self.manifest['name']} summary", "summary", config)
-        columns = list(dict.fromkeys(key for row in rows for key in row))
-        data = [[row.get(column) for column in columns] for row in rows]
+        columns: list[str | int] = list(dict.fromkeys(key for row in rows for key in row))
+        data = [[row.get(str(column)) for column in columns] for row in rows]
         logged: dict[str, Any] = {
             "results": wandb.Table(columns=columns, data=data, allow_mixed_types=True)
         }
@@ -163,8 +169,7 @@ class Client:
             write_json(self.folder.wandb / "published" / f"{run.id}.json", {"digest": digest})
             _say(url=url)
 
-        if len(self.closing) >= _CLOSING_AT_ONCE:
-            self.closing.pop(0).result()
+        self._drain(_CLOSING_AT_ONCE - 1)
         self.closing.append(self.closer.submit(close))
 
     def _published(self, run_id: str) -> str | None:
@@ -210,7 +215,7 @@ def main(out: str, offline: str = "") -> None:
     finish = threading.Event()
     threading.Thread(target=_listen, args=(finish,), daemon=True).start()
     try:
-        folder = SweepFolder(Path(out))
+        folder = OutFolder(Path(out))
         mode = _mode(bool(offline))
         _say(mode=mode)
         with FileLock(folder.wandb / ".lock", timeout=10):

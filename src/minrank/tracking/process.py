@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import psutil
 
-from minrank.results.folder import SweepFolder
+from minrank.results.out import OutFolder
 
 # These would put every run under one id, or attach to a notebook's own W&B service.
 _NOT_INHERITED = ("WANDB_RUN_ID", "WANDB_RESUME", "WANDB_SWEEP_ID", "WANDB_SERVICE", "WANDB_NAME")
@@ -23,7 +23,7 @@ class Stalled(Exception):
 class ClientProcess:
     """Its output is read line by line; its errors go to wandb/client.log."""
 
-    def __init__(self, sweep: SweepFolder, arguments: Sequence[str], **variables: str) -> None:
+    def __init__(self, sweep: OutFolder, arguments: Sequence[str], **variables: str) -> None:
         environment = {"WANDB_ERROR_REPORTING": "false"}
         environment |= {k: v for k, v in os.environ.items() if k not in _NOT_INHERITED}
         # Tables are staged under WANDB_DATA_DIR, and an offline run needs them to sync.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from minrank.errors import MinrankError, first_line
-from minrank.results.folder import SweepFolder
+from minrank.results.out import OutFolder
 from minrank.tracking.process import ClientProcess, Stalled
 
 Note = Callable[[str], None]
@@ -21,7 +21,7 @@ _SYNCS_AT_ONCE = 200
 class Publisher:
     """Copies runs to W&B as their files appear, from when it is made until `finish`."""
 
-    def __init__(self, sweep: SweepFolder, *, offline: bool = False) -> None:
+    def __init__(self, sweep: OutFolder, *, offline: bool = False) -> None:
         self.sweep, self.offline = sweep, offline
         self.settings = sweep.read_manifest()["wandb"]
         self.process: ClientProcess | None = None
@@ -43,9 +43,7 @@ class Publisher:
             Publisher(self.sweep, offline=True).finish(note)
             return
         if self.problem:
-            note(
-                f"W&B failed ({self.problem}). The results in {self.sweep.path} are complete without it."
-            )
+            note(f"W&B failed ({self.problem}). The local results do not depend on it.")
         elif state.get("url"):
             note(f"W&B: {state['url']}")
         if hint and unsynced(self.sweep) and state.get("mode") != "disabled":
@@ -79,12 +77,12 @@ class Publisher:
         return state
 
 
-def unsynced(sweep: SweepFolder) -> list[Path]:
+def unsynced(sweep: OutFolder) -> list[Path]:
     runs = sorted(sweep.wandb.glob("offline-run-*"))
     return [run for run in runs if not any(run.glob("*.wandb.synced"))]
 
 
-def sync(sweep: SweepFolder, note: Note) -> None:
+def sync(sweep: OutFolder, note: Note) -> None:
     """Upload the offline runs with `wandb sync`, and give up when it stops making progress."""
     settings = sweep.read_manifest()["wandb"]
     if settings is None and not unsynced(sweep):
@@ -94,7 +92,9 @@ def sync(sweep: SweepFolder, note: Note) -> None:
         )
     timeout = settings["timeout"] if settings else _OFFLINE_TIMEOUT
     total = len(unsynced(sweep))
-    while runs := unsynced(sweep)[:_SYNCS_AT_ONCE]:
+    while runs := unsynced(sweep):
+        # The summary goes last and alone: a fault in its artifacts can crash the whole client.
+        runs = [run for run in runs if "-sweep-" not in run.name][:_SYNCS_AT_ONCE] or runs
         process = ClientProcess(sweep, ["wandb", "sync", *map(str, runs)], WANDB_MODE="online")
         try:
             left, progressed = len(unsynced(sweep)), time.monotonic()

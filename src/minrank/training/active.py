@@ -12,7 +12,7 @@ from minrank.config.build import build_model, build_task
 from minrank.config.spec import RunSpec
 from minrank.results.checkpoint import read_checkpoint, write_checkpoint
 from minrank.results.files import DamagedFile
-from minrank.results.folder import SweepFolder
+from minrank.results.out import OutFolder
 from minrank.results.provenance import provenance
 from minrank.results.run import History, Run, Status
 from minrank.tasks.batches import BatchOrder
@@ -29,7 +29,7 @@ _MOST_TIME_SAVING = 0.05
 class ActiveRun:
     """Starts from the run's checkpoint if it has one. A trainer calls `took_steps` as it goes."""
 
-    def __init__(self, spec: RunSpec, sweep: SweepFolder, device: torch.device, emit: Emit) -> None:
+    def __init__(self, spec: RunSpec, sweep: OutFolder, device: torch.device, emit: Emit) -> None:
         self.spec, self.sweep, self.device, self.emit = spec, sweep, device, emit
         self.folder = sweep.run(spec.run_id)
         self.task = build_task(spec)
@@ -171,7 +171,7 @@ class ActiveRun:
         self.done = True
 
 
-def store_result(spec: RunSpec, sweep: SweepFolder, emit: Emit, **outcome: Any) -> None:
+def store_result(spec: RunSpec, sweep: OutFolder, emit: Emit, **outcome: Any) -> None:
     folder = sweep.run(spec.run_id)
     folder.write_result(
         Run(
@@ -185,7 +185,7 @@ def store_result(spec: RunSpec, sweep: SweepFolder, emit: Emit, **outcome: Any) 
     emit(Finished(spec.run_id))
 
 
-def store_failure(spec: RunSpec, sweep: SweepFolder, emit: Emit, cause: str) -> None:
+def store_failure(spec: RunSpec, sweep: OutFolder, emit: Emit, cause: str) -> None:
     """Record a run that failed before it could be measured, or took its process with it."""
     store_result(
         spec,

@@ -22,7 +22,7 @@ def train_alone(run: ActiveRun) -> None:
         run.device,
         # Under manual optimization Lightning counts optimizer calls, of which a step may have many.
         max_steps=training.max_steps if run.model.automatic_optimization else -1,
-        gradient_clip_val=training.gradient_clip,
+        gradient_clip_val=training.gradient_clip or None,
         callbacks=[_Follow(run)],
     ) as trainer:
         trainer.fit(run.model, datamodule=task)

@@ -22,7 +22,7 @@ def requested() -> bool:
 
 @contextmanager
 def deferred(*others: int) -> Iterator[None]:
-    """Note the signals for `requested`, and raise Interrupted on leaving. A second Ctrl-C acts at once."""
+    """Note signals, and raise Interrupted on leaving. A second Ctrl-C acts at once."""
     global _depth
     if threading.current_thread() is not threading.main_thread():
         yield

@@ -8,7 +8,7 @@ import torch
 from minrank.config.spec import RunSpec
 from minrank.errors import first_line
 from minrank.results.files import WriteError, write_atomic
-from minrank.results.folder import SweepFolder
+from minrank.results.out import OutFolder
 from minrank.training import interrupts
 from minrank.training.active import ActiveRun, store_failure
 from minrank.training.alone import train_alone
@@ -18,9 +18,9 @@ from minrank.training.stack import train_stack
 
 
 def train_runs(
-    specs: Sequence[RunSpec], sweep: SweepFolder, device: torch.device, emit: Emit, *, stacked: bool
+    specs: Sequence[RunSpec], sweep: OutFolder, device: torch.device, emit: Emit, *, stacked: bool
 ) -> None:
-    """Raises only Interrupted, after saving, or WriteError. Other failures are the runs' results."""
+    """Raises only Interrupted, after saving, or WriteError. Other failures become results."""
     with interrupts.deferred(), torch.enable_grad():
         started = (
             _start(spec, sweep, device, emit) for spec in specs if not interrupts.requested()
@@ -38,7 +38,7 @@ def train_runs(
                 run.save()
 
 
-def _start(spec: RunSpec, sweep: SweepFolder, device: torch.device, emit: Emit) -> ActiveRun | None:
+def _start(spec: RunSpec, sweep: OutFolder, device: torch.device, emit: Emit) -> ActiveRun | None:
     try:
         return ActiveRun(spec, sweep, device, emit)
     except WriteError:

@@ -5,7 +5,7 @@ rows: the losses are summed, so each row gets its own gradient, and the optimize
 entry. A NaN therefore stays in its row.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import groupby
 
@@ -151,7 +151,7 @@ def _lane_key(run: ActiveRun) -> tuple[str, str, int]:
     return run.spec.task_key, run.spec.optimizer_key, run.step
 
 
-def _stack(rows: Sequence[Tensors]) -> Tensors:
+def _stack(rows: Sequence[Mapping[str, Tensor]]) -> Tensors:
     return {name: torch.stack([row[name].detach() for row in rows]) for name in rows[0]}
 
 

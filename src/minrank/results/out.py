@@ -1,9 +1,9 @@
-"""The `out` folder of a sweep."""
+"""The `out` folder of a command."""
 
 import itertools
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -16,6 +16,11 @@ from minrank.errors import MinrankError
 from minrank.results.files import DamagedFile, read_json, write_json
 from minrank.results.run import Run, RunFolder
 
+_WRITTEN = (
+    *("results.csv", "summary.json", "report.html", "certificate.json"),
+    *("claims.csv", "heads.csv", "truncation.csv"),
+)
+
 
 @dataclass
 class Contents:
@@ -24,12 +29,12 @@ class Contents:
     damaged: list[str] = field(default_factory=list)
 
 
-class SweepFolder:
+class OutFolder:
     """Holds every run that any command put there. Tables and pages are derived from those."""
 
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
-        self.manifest = self.path / "sweep.json"
+        self.manifest = self.path / "minrank.json"
         self.table = self.path / "results.csv"
         self.summary = self.path / "summary.json"
         self.report = self.path / "report.html"
@@ -38,28 +43,32 @@ class SweepFolder:
         self.slurm = self.path / "slurm"
 
     @classmethod
-    def create(cls, out: Path | None, name: str) -> "SweepFolder":
-        """Make `out`, or a new folder under outputs/, without claiming one that holds other work."""
+    def create(cls, out: Path | None, name: str, kind: str = "sweep") -> "OutFolder":
+        """Make `out`, or a new folder under outputs/, unless it holds other work."""
         try:
             folder = cls(out or _new_folder(name))
             folder.path.mkdir(parents=True, exist_ok=True)
-            ours = (folder.table, folder.summary, folder.report)
-            taken = [file.name for file in ours if file.exists()]
+            taken = [name for name in _WRITTEN if (folder.path / name).exists()]
         except (OSError, ValueError, RuntimeError) as error:
             raise _unwritable(out or Path("outputs"), error) from error
         if taken and not folder.manifest.exists():
             raise MinrankError(
-                f"{folder.path} has a {taken[0]} that is not from a minrank sweep, and it would be "
+                f"{folder.path} has a {taken[0]} that is not from minrank, and it would be "
                 "overwritten. Choose another out."
             )
+        with suppress(DamagedFile):
+            if (held := folder.read_manifest()["kind"]) != kind:
+                raise MinrankError(
+                    f"{folder.path} holds a {held}, not a {kind}. Choose another out."
+                )
         return folder
 
     @classmethod
-    def open(cls, out: Path) -> "SweepFolder":
+    def open(cls, out: Path) -> "OutFolder":
         folder = cls(out)
         if not folder.manifest.is_file():
             raise MinrankError(
-                f"{out} has no sweep.json. Give the folder that a sweep used as out."
+                f"{out} has no minrank.json. Give the folder that a command used as out."
             )
         folder.read_manifest()
         return folder
@@ -83,17 +92,17 @@ class SweepFolder:
 
     def read_manifest(self) -> dict[str, Any]:
         manifest = read_json(self.manifest)
-        if not {"id", "name", "wandb"} <= manifest.keys():
+        if not {"id", "name", "kind", "wandb"} <= manifest.keys():
             raise DamagedFile(self.manifest, "a key is missing")
         return manifest
 
-    def write_manifest(self, wandb: dict[str, Any] | None) -> None:
+    def write_manifest(self, kind: str, wandb: dict[str, Any] | None = None) -> None:
         try:
             manifest = self.read_manifest()
         except DamagedFile:
             created = datetime.now().astimezone().isoformat(timespec="seconds")
             manifest = {"id": uuid.uuid4().hex[:12], "name": self.path.name, "created": created}
-        write_json(self.manifest, manifest | {"wandb": wandb})
+        write_json(self.manifest, manifest | {"kind": kind, "wandb": wandb})
 
     def run(self, run_id: str) -> RunFolder:
         return RunFolder(self.path / "runs" / run_id)

@@ -1,0 +1,159 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, rows, summary, wait_for
+
+import minrank
+
+SLURM = ["train", "-m", "hydra/launcher=slurm", "out=out", "hydra.launcher.mem_gb=2"]
+LONG = ["rank=4", "trainer.max_steps=4000", "trainer.early_stop=false"]
+LONG += ["trainer.checkpoint_seconds=0.2", "hydra.launcher.wait=false"]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """A real one-node Slurm whose arrays hold two tasks at most."""
+    if not shutil.which("slurmctld", path=f"{os.environ['PATH']}:/usr/sbin"):
+        assert not os.environ.get("CI"), "CI must install Slurm"
+        pytest.skip("no Slurm here; on Debian: apt-get install slurmctld slurmd slurm-client munge")
+    with (
+        subprocess.Popen(
+            [ROOT / "slurm/with-local-cluster", "sh", "-c", 'echo "$SLURM_CONF"; cat'],
+            env=os.environ | {"EXTRA_SLURM_CONF": "MaxArraySize=2"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        ) as process,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        conf = process.stdout.readline().strip()
+        assert conf, "the cluster did not start"
+        patch.setenv("SLURM_CONF", conf)
+        yield
+    assert not Path(conf).exists()
+
+
+def slurm(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def queue():
+    return slurm("squeue", "--noheader", "--format=%i %T").split()
+
+
+def training_job():
+    wait_for(lambda: list(Path("out/runs").glob("*/checkpoint.pt")))
+    return queue()[0]
+
+
+def restart_at_once(job):
+    wait_for(lambda: queue() == [job, "PENDING"])
+    slurm("scontrol", "update", f"job={job}", "StartTime=now")
+
+
+def test_a_cluster_sweep_matches_the_local_one(cli, cluster):
+    grid = ["rank=2,4", "seq_len=4,6,8", "logger=csv"]
+    setup = "hydra.launcher.setup=['echo ${SLURM_JOB_NAME} > set-up']"
+    code, _, err = cli(*SLURM, *grid, "hydra.launcher.runs_per_task=2", setup, "out=a b")
+    assert code == 0
+    assert err.count("Submitted") == 2
+    assert Path("set-up").read_text() == "minrank\n"
+    cli("train", "-m", *grid, "out=local")
+    for row, local in zip(rows("a b"), rows("local"), strict=True):
+        assert (row["run_id"], row["solved"]) == (local["run_id"], local["solved"])
+        assert float(row["loss"]) == pytest.approx(float(local["loss"]), rel=1e-3)
+
+
+@pytest.mark.parametrize("cause", ["preemption", "time limit"])
+def test_a_requeued_task_resumes(cli, cluster, cause):
+    wait_for(lambda: not queue())
+    assert cli(*SLURM, *LONG)[0] == 0
+    job = training_job()
+    if cause == "preemption":
+        slurm("scontrol", "requeue", job)
+    else:
+        slurm("scancel", "--signal=USR2", job)
+    restart_at_once(job)
+    wait_for(lambda: not queue())
+    assert cli("report", "out")[0] == 0
+    (run,) = minrank.load_sweep("out").runs
+    assert 0 < run.resumed_from < run.steps == 4000
+    assert len(list(Path("out/wandb").glob(f"offline-run-*-{run.run_id}"))) == 1
+
+
+def test_a_cancelled_task_is_reported_and_submitted_again(cli, cluster):
+    wait_for(lambda: not queue())
+    arguments = [*SLURM, *LONG, "logger=csv"]
+    cli(*arguments, "hydra.launcher.additional_parameters={hold:true}")
+    assert "already in the queue" in cli(*arguments)[2]
+    assert "still has runs" in cli("train", *LONG[:-1], "logger=csv", "out=out")[2]
+    job, _ = queue()
+    assert f"job {job} is PENDING" in cli("report", "out")[1]
+    slurm("scancel", job)
+    code, out, _ = cli("report", "out")
+    assert code == 1
+    assert f"job {job} is CANCELLED" in out
+    assert cli(*arguments, "hydra.launcher.wait=true")[0] == 0
+    assert summary()["complete"]
+
+
+def test_waiting_ends_when_a_job_dies(cli, cluster):
+    code, out, _ = cli(*SLURM, "logger=csv", "hydra.launcher.setup=['exit 3']")
+    assert code == 1
+    assert "is FAILED" in out
+
+
+def test_a_refused_job_gets_slurms_reason(cli, cluster):
+    code, _, err = cli(*SLURM, "logger=csv", "hydra.launcher.partition=absent")
+    assert code == 2
+    assert "invalid partition" in err
+
+
+def test_the_sbatch_script_requeues_and_resumes(cluster, monkeypatch):
+    wait_for(lambda: not queue())
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    slurm(
+        "sbatch",
+        "--cpus-per-task=1",
+        ROOT / "slurm/sweep.sbatch",
+        *LONG[:-1],
+        "logger=csv",
+        "out=out",
+    )
+    job = training_job()
+    slurm("scancel", "--batch", "--signal=USR1", job)
+    restart_at_once(job)
+    wait_for(lambda: not queue())
+    assert summary()["complete"]
+    assert minrank.load_sweep("out").runs[0].resumed_from > 0
+
+
+def test_without_slurm_it_says_so_and_a_dry_run_still_works(cli, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    code, _, err = cli(*SLURM)
+    assert code == 2
+    assert "no SLURM" in err
+    options = [
+        "dry_run=true",
+        "partition=short",
+        "account=lab",
+        "gpus_per_node=1",
+        "runs_per_task=1",
+        "max_array_size=3",
+    ]
+    code, out, _ = cli(*SLURM, "seed=range(5)", *(f"hydra.launcher.{option}" for option in options))
+    assert code == 0
+    for line in (
+        "--array=0-2",
+        "--array=0-1",
+        "--partition=short",
+        "--account=lab",
+        "--gpus-per-node=1",
+        "--mem=2048MB",
+    ):
+        assert f"#SBATCH {line}" in out
+    assert not list(Path().iterdir())

@@ -1,0 +1,158 @@
+from pathlib import Path
+
+import pytest
+import torch
+import unusual
+from helpers import attention_data, rows, summary, sweep
+
+import minrank
+from minrank.config.spec import RunSpec
+from minrank.sweeps.packing import pack, stack_bytes
+from minrank.sweeps.plan import PlannedRun
+from minrank.sweeps.workers import can_fork
+from minrank.training.stopping import ending
+
+ONE_STACK = {"hydra.launcher.workers": 1}
+
+
+def assert_same_runs(first, second):
+    assert [run.run_id for run in first] == [run.run_id for run in second]
+    for one, other in zip(first, second, strict=True):
+        assert one.status == other.status == "ok"
+        for key in ("loss", "train_loss"):
+            assert [row.get(key, 0) for row in one.history()] == pytest.approx(
+                [row.get(key, 0) for row in other.history()], rel=1e-4
+            )
+        weights = (torch.load(r.checkpoint, weights_only=True)["state_dict"] for r in (one, other))
+        torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-4)
+
+
+def log():
+    return Path("out/sweep.log").read_text()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"rank": [1, 3], "grid": {"optimizer.lr": [0.003, 0.02], "task.seed": [0, 1]}},
+        {"model": "linear_qk", "settings": {"model.heads": 2, "model.causal": True}},
+        {"grid": {"optimizer": ["sgd", "adamw"], "trainer.gradient_clip": [0, 0.01]}},
+        {"grid": {"trainer.eval_every": [7, 20], "trainer.batch_size": [5, 2000]}},
+        {"data": attention_data(2, size=50)},
+        {"model": unusual.Stateful},
+    ],
+    ids=["grid", "heads", "optimizers", "budgets", "file", "stateful"],
+)
+def test_stacked_and_basic_runs_agree(arguments):
+    arguments = {"rank": 2, "seed": [0, 1], "settings": {}} | arguments
+    arguments["settings"] = {"trainer.eval_every": 8} | arguments["settings"]
+    basic = sweep("basic", 20, launcher="basic", **arguments)
+    stacked = sweep("out", 20, **arguments | {"settings": arguments["settings"] | ONE_STACK})
+    assert_same_runs(stacked.runs, basic.runs)
+    assert "stacking it raised" not in log()
+
+
+def test_launchers_and_early_stopping_give_the_same_verdicts():
+    stacked = sweep("a", rank=[3, 4], seed=2)
+    basic = sweep("b", rank=[3, 4], seed=2, launcher="basic")
+    whole = sweep("c", rank=[3, 4], seed=2, settings={"trainer.early_stop": False})
+    for result in (stacked, basic, whole):
+        assert [run.solved for run in result.runs] == [False, True]
+    assert all(run.steps < 1000 for run in stacked.runs)
+    assert all(run.steps == 1000 for run in whole.runs)
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        (unusual.OwnStep, "its own training_step"),
+        (unusual.Dropout, "random"),
+        (unusual.HiddenState, "neither a parameter nor a buffer"),
+    ],
+)
+def test_what_cannot_stack_runs_alone_and_the_log_says_why(model, reason):
+    stacked = sweep("out", 20, model=model, rank=2, seed=[0, 1], settings=ONE_STACK)
+    assert reason in log()
+    assert_same_runs(
+        stacked.runs, sweep("basic", 20, model=model, rank=2, seed=[0, 1], launcher="basic").runs
+    )
+
+
+@pytest.mark.parametrize("rate", [1e4, 1e30])
+def test_a_diverging_neighbour_changes_nothing(rate):
+    settings = ONE_STACK | {"trainer.gradient_clip": 1.0}
+    both = sweep("out", 100, rank=2, grid={"optimizer.lr": [0.01, rate]}, settings=settings)
+    assert [run.status for run in both.runs] == ["ok", "diverged"]
+    assert "optimizer.lr" in both.runs[1].cause
+    assert [row["solved"] for row in rows()] == ["false", "false"]
+    assert_same_runs(both.runs[:1], sweep("alone", 100, rank=2, settings=settings).runs)
+
+
+def test_a_failed_run_is_recorded_and_tried_again(cli, monkeypatch):
+    arguments = ["train", "-m", "model._target_=unusual.RaisesAtRankTwo", "rank=1,2,3", "out=out"]
+    arguments += ["logger=csv", "trainer.max_steps=20"]
+    code, out, _ = cli(*arguments)
+    assert (code, [row["status"] for row in rows()]) == (1, ["ok", "failed", "ok"])
+    assert "is cursed" in out
+    assert "is cursed" in summary()["unsuccessful"][0]["cause"]
+    assert cli("report", "out")[0] == 1
+    monkeypatch.setenv("MENDED", "1")
+    assert cli(*arguments)[0] == 0
+    assert {row["status"] for row in rows()} == {"ok"}
+
+
+@pytest.mark.skipif(not can_fork(), reason="workers need fork")
+def test_a_run_that_kills_its_process_fails_alone():
+    result = sweep(
+        steps=20,
+        model=unusual.DiesAtRankTwo,
+        rank=[1, 2, 3, 4],
+        settings={"hydra.launcher.workers": 2},
+    )
+    assert [run.status for run in result.runs] == ["ok", "failed", "ok", "ok"]
+    assert "SIGKILL" in result.runs[1].cause
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_packing_keeps_every_run_within_the_limits(seed):
+    torch.manual_seed(seed)
+    count, size, workers = (int(torch.randint(1, top, ())) for top in (200, 40, 9))
+    runs = [
+        PlannedRun(
+            RunSpec({"seed": i, "rank": i % 3, "task.seed": i % 2}), 10**6 * (1 + i % 3), 10**6
+        )
+        for i in range(count)
+    ]
+    stacks = pack(runs, size=size, memory=3e7, workers=workers)
+    assert sorted(run.spec.settings["seed"] for stack in stacks for run in stack) == list(
+        range(count)
+    )
+    assert all(0 < len(stack) <= size and stack_bytes(stack) <= 3e7 for stack in stacks)
+    assert len(stacks) >= min(workers, count // 2)
+
+
+@pytest.mark.parametrize(
+    ("curve", "schedule", "stops"),
+    [
+        ([1.0] * 19, "cosine", False),
+        ([1.0] + [0.3] * 9, "cosine", False),
+        ([1.0] + [0.3] * 18, "constant", False),
+        ([1.0] + [0.002] * 18, "cosine", False),
+        ([1.0] + [0.3] * 17 + [0.2], "cosine", False),
+        ([1.0, 0.3, 1e-4], "cosine", False),
+        ([1.0] + [0.3] * 18, "cosine", True),
+        ([1.0, 1e-4, 1e-4], "constant", True),
+    ],
+)
+def test_early_stopping_spares_a_run_that_could_still_change(curve, schedule, stops):
+    history = [{"step": 50 * index, "loss": loss} for index, loss in enumerate(curve)]
+    spec = RunSpec({"optimizer.schedule": schedule})
+    assert bool(ending(spec, minrank.Criterion(target=1e-3), history)) == stops
+
+
+def test_a_slow_start_is_not_a_failure():
+    # A large eps makes Adam as slow as plain descent while gradients are small.
+    settings = {"task.mixer": "linear_qk", "optimizer.eps": 1e-2, "optimizer.lr": 0.05}
+    (run,) = sweep(steps=2000, model="linear_qk", rank=4, settings=settings).runs
+    assert run.history()[3]["relative_excess_risk"] > 0.99
+    assert run.solved
