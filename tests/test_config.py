@@ -82,7 +82,7 @@ def test_bad_commands(cli, arguments, cause):
 
 def test_a_model_that_cannot_read_the_task_is_refused():
     with pytest.raises(minrank.MinrankError, match="reads vectors, and task=Tokens gives tokens"):
-        sweep(task=unusual.Tokens, rank=1)
+        sweep(model=unusual.Stateful, task=unusual.Tokens, rank=1)
 
 
 def test_other_peoples_files_are_not_overwritten(cli):
@@ -126,7 +126,14 @@ def test_the_command_line_overrides_an_experiments_grid():
 )
 def test_every_config_composes_and_passes_the_schema(group, name):
     np.savez("d.npz", **dict(zip("XY", attention_data(2, size=40), strict=True)))
-    arguments = [f"{group}={name}", *["task.path=d.npz"] * (name == "file")]
+    Path("d.txt").write_text(" ".join(str(n**3) for n in range(5000)))
+    partners = {
+        "task=file": ["task.path=d.npz"],
+        "task=text": ["task.path=d.txt", "model=lm"],
+        "model=lm": ["task.path=d.txt", "task=text"],
+        "model=sketch": ["task=transcript"],
+    }
+    arguments = [f"{group}={name}", *partners.get(f"{group}={name}", [])]
     request = Request.of(compose_points(arguments, False, [ROOT / "slurm/presets"]))
     assert plan(request.points, 2**33)
 

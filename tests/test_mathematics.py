@@ -16,10 +16,11 @@ def test_attention_matches_its_definition(cls, causal, seed):
     n, d, e, rank, heads = (3, 9, 17, 1)[seed], *torch.randint(1, 6, (4,)).tolist()
     signature = minrank.Signature(seq_len=n, input_size=d, output_size=e)
     model = cls(signature=signature, rank=rank, heads=heads, causal=causal, init_scale=0.7).double()
+    (mixer,) = model.mixers
     x = torch.randn(2, n, d, dtype=torch.float64)
     expected = torch.zeros(2, n, e, dtype=torch.float64)
     for query, key, value in zip(
-        *(m.weight.chunk(heads) for m in (model.query, model.key, model.value)), strict=True
+        *(m.weight.chunk(heads) for m in (mixer.query, mixer.key, mixer.value)), strict=True
     ):
         for b, i in np.ndindex(2, n):
             seen = x[b, : i + 1] if causal else x[b]

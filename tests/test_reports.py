@@ -29,6 +29,7 @@ def verdict(losses, **criterion):
             metrics={"loss": loss},
             criterion=asdict(minrank.Criterion(**criterion)),
             signature=None,
+            bound=None,
             resumed_from=0,
             device="cpu",
             versions={},
@@ -91,13 +92,19 @@ def test_a_row_has_the_median_the_range_and_the_count():
 
 
 def test_the_page_holds_valid_charts_that_draw():
-    sweep(steps=60, rank=[1, 4], seed=[0, 1], grid={"seq_len": [4, 6]})
+    sweep(
+        steps=60,
+        rank=[1, 4],
+        seed=[0, 1],
+        grid={"seq_len": [4, 6]},
+        settings={"task.tolerance": 0.9},
+    )
     page = Path("out/report.html").read_text(encoding="utf-8")
     specs = [
         json.loads(text)
         for text in re.findall(r'<script type="application/json">(.*?)</script>', page)
     ]
-    assert len(specs) == 5
+    assert len(specs) == 6
     assert not re.search(
         r'<(script|link|img)[^>]* (src|href)="(?!data:)', page.replace(vega.bundle(), "")
     )

@@ -152,7 +152,12 @@ def test_early_stopping_spares_a_run_that_could_still_change(curve, schedule, st
 
 def test_a_slow_start_is_not_a_failure():
     # A large eps makes Adam as slow as plain descent while gradients are small.
-    settings = {"task.mixer": "linear_qk", "optimizer.eps": 1e-2, "optimizer.lr": 0.05}
+    settings = {
+        "task.mixer": "linear_qk",
+        "optimizer.eps": 1e-2,
+        "optimizer.lr": 0.05,
+        "model.init_scale": 0.002,
+    }
     (run,) = sweep(steps=2000, model="linear_qk", rank=4, settings=settings).runs
     assert run.history()[3]["relative_excess_risk"] > 0.99
     assert run.solved

@@ -20,8 +20,8 @@ class OwnStep(minrank.SoftmaxAttention):
 
 
 class Dropout(minrank.SoftmaxAttention):
-    def mix(self, scores):
-        return nn.functional.dropout(super().mix(scores), 0.2, self.training)
+    def forward(self, x):
+        return super().forward(nn.functional.dropout(x, 0.2, self.training))
 
 
 class Stateful(minrank.Model):

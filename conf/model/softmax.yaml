@@ -1,6 +1,11 @@
-# softmax(X W_Q (X W_K)^T) X V
+# softmax(X W_Q (X W_K)^T) X V. A null follows from the task
 _target_: minrank.SoftmaxAttention
-heads: 1  # each has its own queries, keys and full-width values; their outputs add
-causal: null  # true hides later positions; null follows the task
-bias: null  # biases on queries, keys, values and output; null follows the task
-init_scale: 0.01  # standard deviation of the starting weights
+heads: 1  # each has its own queries, keys and full-width values
+layers: 1
+width: null  # embed the inputs in this many dimensions
+positions: null  # none, one_hot or learned; true picks one that suits the inputs
+readout: null  # none, linear, query (affine, with coefficients from the query) or mlp
+conv: null  # the length of a short causal convolution before attention, or 0
+causal: null  # true hides later positions
+bias: null  # biases on queries, keys, values and output
+init_scale: null  # standard deviation of the starting weights; 0.01 for one bare layer

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from minrank.api import load_model, load_sweep, sweep, train
     from minrank.errors import MinrankError
-    from minrank.models.attention import LinearAttention, SoftmaxAttention
+    from minrank.models.attention import Block, LinearAttention, SoftmaxAttention
     from minrank.models.base import Model
     from minrank.reports.sweep import Sweep
     from minrank.reports.verdict import Verdict
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Basic",
+    "Block",
     "Criterion",
     "CsvLogger",
     "FileTask",
@@ -49,7 +50,7 @@ __all__ = [
 _HOMES = {
     "api": ("load_model", "load_sweep", "sweep", "train"),
     "errors": ("MinrankError",),
-    "models.attention": ("LinearAttention", "SoftmaxAttention"),
+    "models.attention": ("Block", "LinearAttention", "SoftmaxAttention"),
     "models.base": ("Model",),
     "reports.sweep": ("Sweep",),
     "reports.verdict": ("Verdict",),

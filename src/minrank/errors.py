@@ -8,6 +8,10 @@ class MinrankError(Exception):
     """Something that the user can fix. The message names the cause and the fix."""
 
 
+class UnsupportedRank(MinrankError):
+    """The model cannot be built at this rank. The message says which ranks it can take."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that names the nearest choice, or nothing if none is near.
 

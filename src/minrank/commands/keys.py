@@ -1,7 +1,7 @@
 """`key=value` arguments for the commands that have no config groups."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
@@ -14,7 +14,7 @@ Keys = TypeVar("Keys")
 
 def read_keys(arguments: Sequence[str], cls: type[Keys]) -> Keys:
     """Return `cls`, a dataclass whose typed fields are the keys. `a_b` may be written `a.b`."""
-    known = parameters(cls)
+    known = parameters(cast(type, cls))
     given = {}
     for key, values in parse(arguments, OverridesParser.create()).items():
         name = key.replace(".", "_")

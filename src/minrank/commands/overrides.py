@@ -17,8 +17,8 @@ Axes = dict[str, list[Any]]
 """The values of each key: one, or several to sweep."""
 
 # Hydra's grammar has no accents or `=` in bare text, and would read the folder 007 as a number.
-_ONE_TEXT = ("out", "logger.project", "logger.entity")
-_PATH = re.compile(r"(^|[._])path$")
+_ONE_TEXT = ("out", "logger.project", "logger.entity", "claim", "paper", "checkpoint")
+_PATH = re.compile(r"(^|[._])path$|^text$")
 
 
 def parse(arguments: Sequence[str], parser: OverridesParser) -> Axes:
@@ -50,7 +50,7 @@ def _values(key: str, text: str, parser: OverridesParser) -> list[Any]:
     if text != "null" and not re.fullmatch(r"""(['"]).*\1""", text):
         if key in _ONE_TEXT:
             return [text]
-        if _PATH.search(key):
+        if _PATH.search(key) and (not text.startswith("[") or _exists(text)):
             parts = text.split(",")
             return parts if _exists(parts[0]) and not _exists(text) else [text]
     try:

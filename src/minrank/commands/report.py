@@ -45,4 +45,7 @@ def main(arguments: Sequence[str]) -> int:
     Publisher(folder, offline=True).finish(note, hint=not upload)
     if upload:
         sync(folder, note)
-    return int(not sweep.complete or any(run.status == "failed" for run in sweep.runs))
+    return int(
+        not sweep.complete
+        or any(run.status == "failed" or run.beats_its_bound for run in sweep.runs)
+    )

@@ -13,7 +13,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from minrank.config.catalog import Settings, known_keys, prefix, section
 from minrank.errors import MinrankError, did_you_mean, first_line
-from minrank.limits import Count, NonNegative
+from minrank.limits import Count, NonNegative, Whole
 
 _MISSING = "???"
 
@@ -22,7 +22,7 @@ _MISSING = "???"
 class Training:
     """The `trainer.*` keys. Null budgets are filled in from the task when a run is planned."""
 
-    max_steps: Count = 1000
+    max_steps: Whole = 1000
     batch_size: Count = 32
     early_stop: bool = True
     eval_every: Count = 50
@@ -52,17 +52,24 @@ def locate(group: str, target: object) -> type:
 
 @cache
 def parameters(cls: type) -> dict[str, tuple[Any, Any]]:
-    """Return the type and the default of each argument of a constructor."""
+    """Return the type and the default of each argument of a constructor.
+
+    One that takes `**options` is taken to pass them on to its parent's.
+    """
     init = cls.__init__  # type: ignore[misc]
     try:
         hints = get_type_hints(init, include_extras=True)
     except NameError:
         hints = {}
-    return {
+    listed = list(inspect.signature(init).parameters.values())[1:]
+    own = {
         p.name: (hints.get(p.name, Any), _MISSING if p.default is p.empty else p.default)
-        for p in list(inspect.signature(init).parameters.values())[1:]
+        for p in listed
         if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
     }
+    if init is not object.__init__ and any(p.kind is p.VAR_KEYWORD for p in listed):
+        return parameters(next(c for c in cls.__mro__ if "__init__" in vars(c)).__mro__[1]) | own
+    return own
 
 
 def check_value(key: str, value: Any, annotation: Any) -> Any:
@@ -79,7 +86,7 @@ def check_value(key: str, value: Any, annotation: Any) -> Any:
         try:
             return _plain(_adapter(annotation).validate_python(value))
         except ValidationError as error:
-            first = error.errors()[0]
+            first = max(error.errors(), key=lambda found: found["type"] == "literal_error")
             problem = (
                 "it must be a whole number"
                 if first["type"].startswith("int_")

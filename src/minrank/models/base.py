@@ -5,17 +5,29 @@ from functools import partial
 from typing import ClassVar
 
 import torch
+from jaxtyping import Float
 from lightning import LightningModule
 from torch import Tensor
 
 from minrank.tasks.base import Signature, Split, Task
+from minrank.tasks.bounds import Traits
+from minrank.theory.spectra import RANK_MEASURES
+
+
+def rank_measures(spectra: Float[Tensor, "inputs heads k"], prefix: str = "") -> dict[str, float]:
+    """Return each measure of rank: the mean over inputs, of the head where that is largest."""
+    return {
+        prefix + name: measure(spectra).double().mean(0).max().item()
+        for name, measure in RANK_MEASURES.items()
+    }
 
 
 class Model(LightningModule):
     """Subclass this and write `forward`.
 
     The constructor takes `signature` and `rank` by keyword; its other arguments are the `model.*`
-    keys. A model that overrides a Lightning hook, such as `training_step`, trains outside stacks.
+    keys. It raises UnsupportedRank for a rank that it cannot take. A model that
+    overrides a Lightning hook, such as `training_step`, trains outside stacks.
     """
 
     accepts: ClassVar[tuple[str, ...]] = ("vectors",)
@@ -33,6 +45,16 @@ class Model(LightningModule):
     def task(self) -> Task:
         task: Task = self.trainer.datamodule  # type: ignore[attr-defined]
         return task
+
+    @property
+    def traits(self) -> Traits:
+        """The classes of models that this one belongs to, for a task's proofs."""
+        return Traits(rank=self.rank)
+
+    @property
+    def full_rank(self) -> int | None:
+        """The rank past which the model can express nothing more, if there is one."""
+        return None
 
     def activations(self) -> int:
         """Return about how many numbers training on one sequence holds at once."""

@@ -1,8 +1,9 @@
 """The charts, as Vega-Lite specs that serve pages and files alike."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import altair as alt
@@ -16,7 +17,18 @@ Spec = dict[str, Any]
 
 _POINTS_PER_CHART = 6000
 _WIDTH, _HEIGHT = 400, 260
-_TARGET = "#c0392b"
+_TARGET, _PROVED = "#c0392b", "#2e7d32"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figure:
+    """Which columns of a table to draw."""
+
+    title: str
+    x: str
+    y: str
+    series: str | None = None
+    subtitle: str = ""
 
 
 def rank_curve(verdicts: Sequence[Verdict]) -> Spec:
@@ -37,7 +49,14 @@ def rank_curve(verdicts: Sequence[Verdict]) -> Spec:
     ]
     ranks = sorted({row.rank for verdict in verdicts for row in verdict.ranks})
     targets = {verdict.target for verdict in verdicts if verdict.target is not None}
-    scale = _scale([*(p[key] for p in points for key in ("low", "high")), *targets])
+    limits = [
+        {"setting": describe(verdict.settings), "rank": row.rank, "limit": row.limit}
+        for verdict in verdicts
+        for row in verdict.ranks
+        if row.limit
+    ]
+    values = [*(p[key] for p in points for key in ("low", "high")), *(p["limit"] for p in limits)]
+    scale = _scale([*values, *targets])
     base = alt.Chart(alt.NamedData("points")).encode(
         x=alt.X("rank:Q", title="rank")
         .scale(
@@ -72,7 +91,87 @@ def rank_curve(verdicts: Sequence[Verdict]) -> Spec:
         ),
         *_target_line(targets, verdicts[0].relative),
     ]
-    return _finish(layers, "Rank curve", "median and range over seeds", points)
+    subtitle = "median and range over seeds"
+    if limits:
+        proved = base.properties(data=alt.InlineData(limits))
+        style: dict[str, Any] = {"color": _PROVED, "strokeDash": [2, 3], "strokeWidth": 2}
+        layers.append(proved.mark_line(**style).encode(y="limit:Q"))
+        layers.append(
+            proved.mark_tick(color=_PROVED, orient="horizontal", size=12).encode(y="limit:Q")
+        )
+        subtitle += f"; dotted: the proved {next(v.bound_name for v in verdicts if v.bound_name)}"
+    lower = verdicts[0].proven_lower_bound if len(verdicts) == 1 else None
+    if lower and ranks[0] < lower <= ranks[-1]:
+        mark = alt.Chart(alt.InlineData([{"rank": lower}])).encode(x="rank:Q")
+        label = alt.value(f"proved: rank >= {lower}")
+        layers.append(mark.mark_rule(color=_PROVED))
+        layers.append(
+            mark.mark_text(color=_PROVED, align="right", dx=-4).encode(y=alt.value(10), text=label)
+        )
+    return _finish(layers, "Rank curve", subtitle, points)
+
+
+def needed_curve(verdicts: Sequence[Verdict], key: str) -> Spec:
+    """The rank needed against a size such as seq_len: trained, proved and constructed."""
+    points = [
+        {
+            key: verdict.settings[key],
+            "rank": rank,
+            "series": f"{how} {_other_settings(verdict, key)}".strip(),
+        }
+        for verdict in verdicts
+        for how, rank in (
+            ("trained", verdict.smallest_solving_rank),
+            ("proved lower bound", verdict.proven_lower_bound),
+            ("constructed", verdict.constructed_rank),
+        )
+        if rank and key in verdict.settings
+    ]
+    return figure(
+        Figure(title=f"Rank needed against {key}", x=key, y="rank", series="series"), points
+    )
+
+
+def _other_settings(verdict: Verdict, key: str) -> str:
+    return describe({name: value for name, value in verdict.settings.items() if name != key})
+
+
+def figure(layout: Figure, rows: Sequence[Mapping[str, Any]]) -> Spec:
+    """A dot for each row, and lines through their medians (ticks, if x is text)."""
+    drawn = [row for row in rows if row.get(layout.x) is not None and row.get(layout.y) is not None]
+    points = [
+        {"x": row[layout.x], "y": row[layout.y], "series": str(row.get(layout.series or "", ""))}
+        for row in drawn
+    ]
+    numeric = all(isinstance(point["x"], int | float) for point in points)
+    xs = list(dict.fromkeys(point["x"] for point in points))
+    x = alt.X("x:Q" if numeric else "x:N", title=layout.x.replace("_", " "))
+    if numeric:
+        ticks: dict[str, Any] = (
+            {"values": sorted(xs), "labelOverlap": True} if len(xs) <= 16 else {}
+        )
+        x = x.scale(**_scale(xs, spread=30)).axis(format="~g", **ticks)
+    else:
+        x = x.sort(xs).axis(labelAngle=0 if len(xs) <= 5 else -30, labelLimit=200)
+    y = alt.Y("y:Q", title=layout.y.replace("_", " "))
+    y = y.scale(**_scale([point["y"] for point in points], spread=30)).axis(
+        format=".3~g", tickCount=5
+    )
+    base = alt.Chart(alt.NamedData("points")).encode(x=x)
+    if layout.series:
+        names = list(dict.fromkeys(point["series"] for point in points))
+        base = base.encode(
+            color=alt.Color("series:N", title=None, sort=names).legend(labelLimit=420)
+        )
+        if not numeric:
+            base = base.encode(xOffset=alt.XOffset("series:N", sort=names))
+    dots = base.mark_point(filled=True, size=40, opacity=0.6).encode(
+        y=y, tooltip=["series:N", "x:N", alt.Tooltip("y:Q", format=".4~g")]
+    )
+    middle = base.mark_line() if numeric else base.mark_tick(thickness=2)
+    return _finish(
+        [middle.encode(y=y.aggregate("median")), dots], layout.title, layout.subtitle, points
+    )
 
 
 def training_curves(runs: Sequence[Run], verdict: Verdict) -> Spec:
@@ -111,8 +210,8 @@ def training_curves(runs: Sequence[Run], verdict: Verdict) -> Spec:
     return _finish(layers, "Training curves", "on held-out data, a line for each run", points)
 
 
-def _scale(values: Sequence[Any]) -> dict[str, Any]:
-    if values and min(values) > 0 and max(values) > 10 * min(values):
+def _scale(values: Sequence[Any], spread: float = 10) -> dict[str, Any]:
+    if values and min(values) > 0 and max(values) > spread * min(values):
         return {"type": "log", "nice": False, "padding": 14}
     return {"zero": False, "padding": 14}
 

@@ -6,8 +6,9 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from minrank.config.schema import show
+from minrank.config.spec import TASK_SIZES
 from minrank.reports import vega
-from minrank.reports.charts import rank_curve, training_curves
+from minrank.reports.charts import needed_curve, rank_curve, training_curves
 from minrank.reports.labels import describe
 from minrank.reports.sweep import Sweep, problems, table
 from minrank.reports.tables import shared_settings
@@ -50,7 +51,14 @@ def sweep_page(sweep: Sweep) -> str:
         subtitle=f"{headline} · {len(rows)} run{'s' * (len(rows) != 1)}".lstrip(" ·"),
         problems=problems(sweep),
         overview=_overview(sweep),
-        overview_charts=[rank_curve(v) for v in by_metric.values() if 1 < len(v) <= _MOST_LINES],
+        overview_charts=[
+            *(
+                needed_curve(sweep.verdicts, key)
+                for key in TASK_SIZES
+                if key in sweep._labels.swept
+            ),
+            *(rank_curve(v) for v in by_metric.values() if 1 < len(v) <= _MOST_LINES),
+        ],
         sections=sections,
         runs=[columns, *([cell(row.get(column)) for column in columns] for row in rows)],
         settings=[

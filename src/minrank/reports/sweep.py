@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from minrank.config.catalog import Settings
 from minrank.errors import MinrankError
 from minrank.reports.labels import Labels, describe, sort_key
 from minrank.reports.verdict import Verdict, judge, metric_name
-from minrank.results.out import OutFolder
+from minrank.results.out import Contents, OutFolder
 from minrank.results.run import Run
 from minrank.sweeps.queue import describe_jobs
 
@@ -47,6 +48,13 @@ class Sweep:
             raise MinrankError(f"This sweep has {len(self.verdicts)} verdicts. Read `verdicts`.")
         return self.verdicts[0].smallest_solving_rank if self.verdicts else None
 
+    def only(self, run_ids: Collection[str]) -> "Sweep":
+        """Return the sweep that these finished runs would make on their own."""
+        chosen = set(run_ids)
+        return _assemble(
+            OutFolder(self.out), Contents([r for r in self.runs if r.run_id in chosen])
+        )
+
     def rows(self) -> list[dict[str, Any]]:
         """Return the rows of results.csv, ready for `pandas.DataFrame`."""
         return [
@@ -59,6 +67,7 @@ class Sweep:
                 **{key: getattr(run, key) for key in ("status", "solved", "steps", "loss")},
                 **self._labels.of(run.settings),
                 **run.metrics,
+                **_proved(run),
                 "cause": run.cause,
             }
             for run in self.runs
@@ -78,7 +87,10 @@ class Sweep:
 
 
 def read_sweep(folder: OutFolder) -> Sweep:
-    contents = folder.read()
+    return _assemble(folder, folder.read())
+
+
+def _assemble(folder: OutFolder, contents: Contents) -> Sweep:
     labels = Labels(
         [run.settings for run in contents.runs] + [s.settings for s in contents.pending]
     )
@@ -128,12 +140,21 @@ def table(verdict: Verdict) -> list[list[str]]:
                 ("-" if verdict.target is None else f"{row.solved}/{row.runs}") + lost,
             ]
         )
+    if any(row.limit is not None for row in verdict.ranks):
+        limits = ["-" if row.limit is None else f"{row.limit:.3g}" for row in verdict.ranks]
+        for cells, limit in zip(rows, [f"proved {verdict.bound_name}", *limits], strict=True):
+            cells.append(limit)
     return rows
 
 
 def problems(sweep: Sweep) -> list[str]:
     """Return a line for each thing that a reader of the verdicts should know about."""
-    lines = []
+    lines = [
+        f"BUG: {sweep._labels.name(run.settings)} ({run.run_id}) beats a proven bound. Either the "
+        "model is outside the class that it claims, or the bound is wrong. Please report this."
+        for run in sweep.runs
+        if run.beats_its_bound
+    ]
     if sweep.pending:
         total = len(sweep.pending) + len(sweep.runs)
         lines.append(f"The sweep is incomplete: {len(sweep.pending)} of {total} runs are pending.")
@@ -144,6 +165,15 @@ def problems(sweep: Sweep) -> list[str]:
     ]
     lines += [f"pending: {run.name} ({run.run_id}): {run.cause}" for run in sweep.pending]
     return lines + sweep.damaged
+
+
+def _proved(run: Run) -> dict[str, Any]:
+    bound = run.bound or {}
+    return {
+        f"proven_{key}": bound[key]
+        for key in ("limit", "lower_bound")
+        if bound.get(key) is not None
+    }
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:

@@ -42,6 +42,8 @@ def write_tables(sweep: Sweep) -> None:
             "complete": sweep.complete,
             "smallest_solving_rank": only and only.smallest_solving_rank,
             "largest_failing_rank": only and only.largest_failing_rank,
+            "proven_lower_bound": only and only.proven_lower_bound,
+            "beats_a_proven_bound": [run.run_id for run in sweep.runs if run.beats_its_bound],
             "runs": len(sweep.runs),
             "swept": sweep._labels.swept,
             "verdicts": [asdict(verdict) for verdict in sweep.verdicts],

@@ -23,6 +23,8 @@ class RankRow:
     median: float | None
     low: float | None
     high: float | None
+    limit: float | None
+    """The best value that a proof allows at this rank."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +42,10 @@ class Verdict:
     """The largest rank under the solving one that trained and fell short. It is no lower bound."""
     untested_ranks: list[int]
     """The ranks between those two."""
+    proven_lower_bound: int | None
+    constructed_rank: int | None
+    bound_name: str | None
+    """What the task knows of this class of models with no training."""
     sentence: str
 
 
@@ -61,6 +67,8 @@ def judge(runs: Sequence[Run], settings: Settings) -> Verdict:
     if relative and not refusal:
         slack = criterion["tolerance"] * (criterion["baseline"] or 1.0)
         target = sign * (min(sign * value for value in best.values()) + slack)
+    bounds = {run.rank: run.bound for run in runs if run.bound}
+    known = next(iter(bounds.values()), {})
     rows = [
         RankRow(
             rank=rank,
@@ -70,6 +78,7 @@ def judge(runs: Sequence[Run], settings: Settings) -> Verdict:
             median=statistics.median(found) if found else None,
             low=min(found, default=None),
             high=max(found, default=None),
+            limit=bounds.get(rank, {}).get("limit"),
         )
         for rank, found in values.items()
     ]
@@ -83,6 +92,8 @@ def judge(runs: Sequence[Run], settings: Settings) -> Verdict:
         sentence = _unsolved(best, metric, target)
     else:
         sentence = _solved(solving, failing, untested, rows, best, criterion)
+    if all(run.settings.get("trainer.max_steps") == 0 for run in runs):
+        sentence = sentence.replace("smallest trained rank", "smallest rank, with no training,")
     return Verdict(
         settings=settings,
         metric=metric,
@@ -92,8 +103,17 @@ def judge(runs: Sequence[Run], settings: Settings) -> Verdict:
         smallest_solving_rank=solving.rank if solving else None,
         largest_failing_rank=failing,
         untested_ranks=untested,
-        sentence=sentence,
+        proven_lower_bound=known.get("lower_bound"),
+        constructed_rank=known.get("constructed_rank"),
+        bound_name=known.get("name"),
+        sentence=sentence + _known(known),
     )
+
+
+def _known(bound: dict[str, Any]) -> str:
+    lower, constructed = bound.get("lower_bound"), bound.get("constructed_rank")
+    proved = f" Proved: no rank under {lower} can solve it." if lower and lower > 1 else ""
+    return proved + (f" Constructed: rank {constructed} does solve it." if constructed else "")
 
 
 def metric_name(metric: str) -> str:

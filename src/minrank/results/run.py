@@ -23,6 +23,7 @@ from minrank.results.files import (
 Status = Literal["ok", "diverged", "failed"]
 History = list[dict[str, float]]
 
+_ROUNDING = 1e-4
 _Dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -45,6 +46,8 @@ class Run:
     criterion: dict[str, Any] | None
     signature: dict[str, Any] | None
     """The task's criterion and signature. None if the run failed before it had a task."""
+    bound: dict[str, Any] | None
+    """What the task proves about this model, with no training."""
     resumed_from: int
     device: str
     versions: dict[str, str]
@@ -62,6 +65,19 @@ class Run:
     def loss(self) -> float | None:
         """The final held-out loss, in the data's units."""
         return self.metrics.get("loss")
+
+    @property
+    def beats_its_bound(self) -> bool:
+        """Whether the run did what a proof says that it cannot, which would be a bug."""
+        if self.status != "ok" or not self.bound or not self.bound["exact"] or not self.criterion:
+            return False
+        if self.solved and self.rank < (self.bound["lower_bound"] or 0):
+            return True
+        value, limit = self.metrics.get(self.criterion["metric"]), self.bound["limit"]
+        if value is None or limit is None:
+            return False
+        excess = value - limit if self.criterion["maximize"] else limit - value
+        return bool(excess > _ROUNDING * max(1, abs(limit)))
 
     @property
     def checkpoint(self) -> Path:

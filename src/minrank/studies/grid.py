@@ -43,4 +43,4 @@ def run_grid(points: Sequence[Settings], show: Callable[[str], None] | None) -> 
     statuses = {run.run_id: run.status for run in sweep.runs}
     own = {statuses.get(run_id, "pending") for run_id in run_ids}
     succeeded = not launcher.waits or ("ok" in own and own <= {"ok", "diverged"})
-    return Outcome(sweep, run_ids, succeeded)
+    return Outcome(sweep, run_ids, succeeded and not any(r.beats_its_bound for r in sweep.runs))

@@ -36,7 +36,7 @@ def stack_bytes(stack: Sequence[PlannedRun]) -> int:
 
 
 def _work(run: PlannedRun) -> float:
-    return run.spec.training.max_steps * (run.model_bytes + _OVERHEAD_BYTES)
+    return (run.spec.training.max_steps + 1) * (run.model_bytes + _OVERHEAD_BYTES)
 
 
 def _shape_first(run: PlannedRun) -> tuple[int, str, str, str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import torch
 from lightning import LightningDataModule
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from minrank.tasks.batches import BatchOrder
+from minrank.tasks.bounds import Bound, Traits
 from minrank.tasks.units import Units
 
 Split = dict[str, Tensor]
@@ -24,7 +25,20 @@ class Signature:
     seq_len: int
     input_size: int
     output_size: int
-    inputs: str = "vectors"
+    inputs: Literal["vectors", "bits", "tokens"] = "vectors"
+    """For tokens, `input_size` is the size of the vocabulary."""
+    outputs: Literal["vectors", "labels"] = "vectors"
+    """For labels, `output_size` is the number of classes, and a prediction is their logits."""
+    per_sequence: bool = False
+    """Whether there is one target for each sequence, and not for each position."""
+    padded: bool = False
+    """Whether some positions cannot be attended to.
+
+    Their token is -1. Vectors gain a last column, not counted in `input_size`, that is 0 there and
+    1 elsewhere.
+    """
+    adjacent: bool = False
+    """Whether neighbouring tokens belong together, so that a model needs a short convolution."""
     causal: bool = False
     affine: bool = False
     """Whether the data may be offset, so that a model needs biases."""
@@ -87,6 +101,10 @@ class Task(LightningDataModule):
     @property
     def units(self) -> Units | None:
         """The map from the user's units to those of `splits`, if they differ."""
+        return None
+
+    def bound(self, traits: Traits) -> Bound | None:
+        """Return what is proved on this task about a model with these traits, if anything."""
         return None
 
     def memory(self) -> int:

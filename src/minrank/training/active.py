@@ -165,6 +165,7 @@ class ActiveRun:
             metrics={name: value for name, value in last.items() if name != "step"},
             criterion=asdict(self.criterion),
             signature=asdict(self.signature),
+            bound=None if (bound := self.task.bound(self.model.traits)) is None else asdict(bound),
             resumed_from=self.resumed_from,
             device=str(self.device),
         )
@@ -198,6 +199,7 @@ def store_failure(spec: RunSpec, sweep: OutFolder, emit: Emit, cause: str) -> No
         metrics={},
         criterion=None,
         signature=None,
+        bound=None,
         resumed_from=0,
         device="",
     )

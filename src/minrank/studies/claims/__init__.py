@@ -1,0 +1,1 @@
+"""Published claims. Each module here lists some in `CLAIMS`."""
