@@ -35,7 +35,7 @@ def test_attention_matches_its_definition(cls, causal, seed):
 @pytest.mark.parametrize(("spectrum", "expected"), [("flat", 4.0), ("decay", 1.54)])
 def test_the_teacher_has_the_stated_kernel_and_noise(spectrum, expected):
     task = minrank.Teacher(spectrum=spectrum, seed=5)
-    values = torch.linalg.svdvals(task.weights()[0])
+    values = torch.linalg.svdvals(task.kernel())
     assert values.norm().item() == pytest.approx(1.5, rel=1e-5)
     assert energy_rank(values).item() == pytest.approx(expected, abs=0.01)
     train, held_out = task.splits

@@ -6,6 +6,7 @@ width: null  # embed the inputs in this many dimensions
 positions: null  # none, one_hot or learned; true picks one that suits the inputs
 readout: null  # none, linear, query (affine, with coefficients from the query) or mlp
 conv: null  # the length of a short causal convolution before attention, or 0
+values: learned  # learned, or identity to hold V at the identity
 causal: null  # true hides later positions
 bias: null  # biases on queries, keys, values and output
 init_scale: null  # standard deviation of the starting weights; 0.01 for one bare layer

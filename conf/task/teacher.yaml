@@ -4,8 +4,9 @@ mixer: softmax  # the teacher's family: softmax or linear_qk
 true_rank: 4  # the rank of its kernel
 dim: 16  # the width of a token
 noise: 0.1  # standard deviation of the noise on the targets
-spectrum: flat  # the kernel's singular values: flat, or decay (from 1 to 0.1)
+spectrum: flat  # the kernel's singular values: flat, decay (from 1 to 0.1) or linear
 kernel_norm: 1.5  # the kernel's Frobenius norm
+values: gaussian  # V: gaussian or identity
 causal: false  # the teacher sees no later positions
 train_size: 1000  # sequences to train on
 held_out_size: 500  # sequences to judge on

@@ -8,10 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from minrank.api import load_model, load_sweep, sweep, train
+    from minrank.api import load_model, load_sweep, predict, sweep, train
     from minrank.errors import MinrankError
+    from minrank.estimators.predict import Prediction
     from minrank.models.attention import Block, LinearAttention, SoftmaxAttention
     from minrank.models.base import Model
+    from minrank.models.surrogate import Surrogate
     from minrank.reports.sweep import Sweep
     from minrank.reports.verdict import Verdict
     from minrank.results.run import Run
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from minrank.sweeps.slurm import Slurm
     from minrank.tasks.base import Criterion, Signature, Task
     from minrank.tasks.file import FileTask
+    from minrank.tasks.fixed_operator import FixedOperator
     from minrank.tasks.teacher import Teacher
     from minrank.tracking.loggers import CsvLogger, WandbLogger
 
@@ -28,14 +31,17 @@ __all__ = [
     "Criterion",
     "CsvLogger",
     "FileTask",
+    "FixedOperator",
     "LinearAttention",
     "MinrankError",
     "Model",
+    "Prediction",
     "Run",
     "Signature",
     "Slurm",
     "SoftmaxAttention",
     "Stacked",
+    "Surrogate",
     "Sweep",
     "Task",
     "Teacher",
@@ -43,15 +49,18 @@ __all__ = [
     "WandbLogger",
     "load_model",
     "load_sweep",
+    "predict",
     "sweep",
     "train",
 ]
 
 _HOMES = {
-    "api": ("load_model", "load_sweep", "sweep", "train"),
+    "api": ("load_model", "load_sweep", "predict", "sweep", "train"),
     "errors": ("MinrankError",),
+    "estimators.predict": ("Prediction",),
     "models.attention": ("Block", "LinearAttention", "SoftmaxAttention"),
     "models.base": ("Model",),
+    "models.surrogate": ("Surrogate",),
     "reports.sweep": ("Sweep",),
     "reports.verdict": ("Verdict",),
     "results.run": ("Run",),
@@ -59,6 +68,7 @@ _HOMES = {
     "sweeps.slurm": ("Slurm",),
     "tasks.base": ("Criterion", "Signature", "Task"),
     "tasks.file": ("FileTask",),
+    "tasks.fixed_operator": ("FixedOperator",),
     "tasks.teacher": ("Teacher",),
     "tracking.loggers": ("CsvLogger", "WandbLogger"),
 }

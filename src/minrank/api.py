@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import os
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
@@ -12,7 +13,9 @@ import torch
 from numpy.typing import ArrayLike
 
 from minrank.config.catalog import GROUPS, LAUNCHER, Settings, flatten, read_choice, read_root
+from minrank.config.schema import check_value
 from minrank.errors import MinrankError
+from minrank.estimators.predict import Mixer, Prediction
 from minrank.models.base import Model
 from minrank.reports import vega
 from minrank.reports.sweep import Sweep, read_sweep
@@ -20,8 +23,10 @@ from minrank.results.files import write_atomic
 from minrank.results.out import OutFolder
 from minrank.results.run import Run, RunFolder
 from minrank.studies.grid import Outcome, run_grid
+from minrank.studies.prediction import Method, predict_arrays, predict_task
 from minrank.tasks.arrays import as_numbers
 from minrank.tasks.base import Task
+from minrank.tasks.file import FileTask
 from minrank.training.trained import TrainedModel, load_trained
 
 PathName = str | PathLike[str]
@@ -72,6 +77,31 @@ def train(
         if run.run_id in outcome.run_ids:
             return run
     raise MinrankError(f"The run has not finished. See {outcome.sweep.out}.")
+
+
+def predict(
+    data: PathName | Arrays | Task,
+    *,
+    mixer: Mixer = "auto",
+    causal: bool | None = None,
+    value: ArrayLike | torch.Tensor | None = None,
+    method: Method = "gauss_newton",
+) -> Prediction:
+    """Estimate the rank from a file, a pair (X, Y) or a task's data. It writes no files.
+
+    `value` is V, where that is known. The other arguments are the keys of `minrank predict`.
+    """
+    options: dict[str, Any] = {
+        "mixer": check_value("mixer", mixer, Mixer),
+        "method": check_value("method", method, Method),
+        "causal": causal,
+        "value": None if value is None else as_numbers("value", value),
+    }
+    if isinstance(data, str | PathLike):
+        data = FileTask(path=os.fspath(data))
+    if isinstance(data, Task):
+        return predict_task(data, **options)
+    return predict_arrays(*_pair(data), **options)
 
 
 def load_sweep(out: PathName) -> Sweep:
@@ -127,12 +157,16 @@ def _values(values: Any) -> list[Any]:
     )
 
 
-def _store(data: Arrays, folder: Path) -> Path:
-    """Keep arrays beside their results, where a resumed sweep or a cluster can read them."""
+def _pair(data: Arrays) -> tuple[torch.Tensor, torch.Tensor]:
     if not isinstance(data, tuple | list) or len(data) != 2:
         raise MinrankError("data must be a path, or a pair of arrays (X, Y).")
+    return as_numbers("X", data[0]), as_numbers("Y", data[1])
+
+
+def _store(data: Arrays, folder: Path) -> Path:
+    """Keep arrays beside their results, where a resumed sweep or a cluster can read them."""
     contents = safetensors.torch.save(
-        {n: as_numbers(n, a).clone() for n, a in zip("XY", data, strict=True)}
+        {n: a.clone() for n, a in zip("XY", _pair(data), strict=True)}
     )
     path = folder / f"data-{hashlib.sha256(contents).hexdigest()[:12]}.safetensors"
     write_atomic(path, contents)

@@ -6,6 +6,7 @@ result, since composing every run of a sweep would take as long as training it.
 
 import itertools
 import math
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ from minrank.errors import MinrankError
 from minrank.limits import Count, Seed
 
 _CHOICES = (*GROUPS, "experiment")
+_CHOICE_OF = re.compile(r"\$\{hydra:runtime\.choices\.(\w+)\}")
 
 
 @dataclass(frozen=True)
@@ -147,6 +149,12 @@ class _Composer:
         settings: Settings = {}
         for key, value in values.items():
             settings |= flatten(key, names[key], value) if key in GROUPS else {key: value}
+        for key, value in settings.items():
+            # Hydra's own resolver works only inside hydra.main.
+            if isinstance(value, str):
+                settings[key] = _CHOICE_OF.sub(
+                    lambda found: str(names.get(found[1], found[0])), value
+                )
         sweeps = [f"{key}={value}" for key, value in (hydra["sweeper"]["params"] or {}).items()]
         return _Base(settings, sweeps, hydra["mode"] == RunMode.MULTIRUN)
 

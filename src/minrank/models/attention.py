@@ -1,11 +1,21 @@
 """Dense attention, whose kernel K = W_Q W_K^T has rank at most `rank`."""
 
-from minrank.models.mixers import DenseMixer, Mixer, MixerShape
+from typing import Any, Literal
+
+from minrank.models.mixers import DenseMixer, Mixer, MixerShape, identity_values
 from minrank.models.network import Network
 from minrank.theory.attention import linear_mixer, softmax_mixer
 
 
 class _Dense(Network):
+    def __init__(
+        self, *, values: Literal["learned", "identity"] = "learned", **options: Any
+    ) -> None:
+        super().__init__(**options)
+        for mixer in self.mixers if values == "identity" else ():
+            assert isinstance(mixer, Mixer)
+            mixer.value.weight = identity_values(mixer.value.in_features, mixer.value.out_features)
+
     @property
     def full_rank(self) -> int:
         return self.encoder.size

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from minrank.errors import MinrankError
 from minrank.models.encoders import Mask
 from minrank.theory.spectra import factored_singular_values
 
@@ -61,6 +63,15 @@ class DenseMixer(Mixer):
         return self.mix(
             scores, self.shape.causal, None if mask is None else mask[..., None, None, :]
         )
+
+
+def identity_values(inputs: int, outputs: int) -> nn.Parameter:
+    if inputs != outputs:
+        raise MinrankError(
+            f"model.values=identity needs one head with as many outputs as inputs, not {outputs} "
+            f"and {inputs}. Use model.values=learned."
+        )
+    return nn.Parameter(torch.eye(inputs), requires_grad=False)
 
 
 def _linear(inputs: int, outputs: int, bias: bool, scale: float) -> nn.Linear:

@@ -86,7 +86,6 @@ def rank_curve(verdicts: Sequence[Verdict]) -> Spec:
             shape=alt.Shape("outcome:N", title=None).scale(
                 domain=["solved", "not solved"], range=["circle", "cross"]
             ),
-            angle=alt.value(45),
             tooltip=["rank:Q", alt.Tooltip("median:Q", format=".3~g"), "solved:N"],
         ),
         *_target_line(targets, verdicts[0].relative),

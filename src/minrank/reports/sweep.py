@@ -77,7 +77,7 @@ class Sweep:
         blocks = []
         for verdict in self.verdicts:
             title = [describe(verdict.settings)] if verdict.settings else []
-            blocks.append("\n".join([*title, *_aligned(table(verdict)), verdict.sentence]))
+            blocks.append("\n".join([*title, *aligned(table(verdict)), verdict.sentence]))
         found = problems(self)
         if len(found) > _MOST_LISTED:
             found[_MOST_LISTED:] = [
@@ -176,9 +176,6 @@ def _proved(run: Run) -> dict[str, Any]:
     }
 
 
-def _aligned(rows: list[list[str]]) -> list[str]:
+def aligned(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join([row[0].rjust(widths[0]), *map(str.ljust, row[1:], widths[1:])]).rstrip()
-        for row in rows
-    ]
+    return ["  ".join([*map(str.ljust, row, widths)]).rstrip() for row in rows]

@@ -1,6 +1,6 @@
 """What a claim is, and what it may use to measure itself."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -65,3 +65,13 @@ class Claim:
 
 def holds_if(condition: bool) -> Outcome:
     return "holds" if condition else "differs"
+
+
+def span(values: Iterable[float], digits: int = 3) -> str:
+    """Write the range of some measurements.
+
+    >>> span([0.5, 2, 1]), span([4.0, 4.0])
+    ('0.5 to 2', '4')
+    """
+    ordered = sorted(values)
+    return " to ".join(dict.fromkeys(f"{value:.{digits}g}" for value in (ordered[0], ordered[-1])))

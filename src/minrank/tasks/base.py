@@ -107,6 +107,10 @@ class Task(LightningDataModule):
         """Return what is proved on this task about a model with these traits, if anything."""
         return None
 
+    def observations(self) -> tuple[Tensor, Tensor]:
+        """Return the X and Y that an estimator may see, in the user's units."""
+        return self.splits[0]["x"], self.splits[0]["y"]
+
     def memory(self) -> int:
         """Return the bytes that `generate` needs, without calling it."""
         return 0

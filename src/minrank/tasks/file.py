@@ -68,6 +68,10 @@ class FileTask(Task):
         variance = self.splits[1]["y"].double().square().mean().item() * self.units.loss_scale
         return Criterion(target=self.target_loss, tolerance=self.tolerance, baseline=variance)
 
+    def observations(self) -> tuple[Tensor, Tensor]:
+        train, held_out = read_splits(self.path, self.held_out, self.seed)
+        return torch.cat([train["x"], held_out["x"]]), torch.cat([train["y"], held_out["y"]])
+
     def metrics(self, prediction: Tensor, batch: Split) -> dict[str, float]:
         return {"relative_loss": (self.loss(prediction, batch) / batch["y"].square().mean()).item()}
 

@@ -1,0 +1,1 @@
+"""The rank from X and Y alone, with no sweep."""
