@@ -8,8 +8,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from minrank.api import load_model, load_sweep, predict, sweep, train
-    from minrank.errors import MinrankError
+    from minrank.api import find, load_model, load_sweep, predict, sweep, train
+    from minrank.errors import MinrankError, UnsupportedRank
     from minrank.estimators.predict import Prediction
     from minrank.models.attention import Block, LinearAttention, SoftmaxAttention
     from minrank.models.base import Model
@@ -20,14 +20,19 @@ if TYPE_CHECKING:
     from minrank.sweeps.local import Basic, Stacked
     from minrank.sweeps.slurm import Slurm
     from minrank.tasks.base import Criterion, Signature, Task
+    from minrank.tasks.bounds import Bound, Traits
     from minrank.tasks.file import FileTask
     from minrank.tasks.fixed_operator import FixedOperator
+    from minrank.tasks.mqar import Mqar
+    from minrank.tasks.neighbour import Neighbour
+    from minrank.tasks.retrieval import Retrieval
     from minrank.tasks.teacher import Teacher
     from minrank.tracking.loggers import CsvLogger, WandbLogger
 
 __all__ = [
     "Basic",
     "Block",
+    "Bound",
     "Criterion",
     "CsvLogger",
     "FileTask",
@@ -35,7 +40,10 @@ __all__ = [
     "LinearAttention",
     "MinrankError",
     "Model",
+    "Mqar",
+    "Neighbour",
     "Prediction",
+    "Retrieval",
     "Run",
     "Signature",
     "Slurm",
@@ -45,8 +53,11 @@ __all__ = [
     "Sweep",
     "Task",
     "Teacher",
+    "Traits",
+    "UnsupportedRank",
     "Verdict",
     "WandbLogger",
+    "find",
     "load_model",
     "load_sweep",
     "predict",
@@ -55,8 +66,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "api": ("load_model", "load_sweep", "predict", "sweep", "train"),
-    "errors": ("MinrankError",),
+    "api": ("find", "load_model", "load_sweep", "predict", "sweep", "train"),
+    "errors": ("MinrankError", "UnsupportedRank"),
     "estimators.predict": ("Prediction",),
     "models.attention": ("Block", "LinearAttention", "SoftmaxAttention"),
     "models.base": ("Model",),
@@ -67,8 +78,12 @@ _HOMES = {
     "sweeps.local": ("Basic", "Stacked"),
     "sweeps.slurm": ("Slurm",),
     "tasks.base": ("Criterion", "Signature", "Task"),
+    "tasks.bounds": ("Bound", "Traits"),
     "tasks.file": ("FileTask",),
     "tasks.fixed_operator": ("FixedOperator",),
+    "tasks.mqar": ("Mqar",),
+    "tasks.neighbour": ("Neighbour",),
+    "tasks.retrieval": ("Retrieval",),
     "tasks.teacher": ("Teacher",),
     "tracking.loggers": ("CsvLogger", "WandbLogger"),
 }

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from minrank.config.catalog import GROUPS, LAUNCHER, Settings, flatten, read_choice, read_root
-from minrank.config.schema import check_value
+from minrank.config.schema import build_section, check_value
 from minrank.errors import MinrankError
 from minrank.estimators.predict import Mixer, Prediction
 from minrank.models.base import Model
@@ -24,6 +24,8 @@ from minrank.results.out import OutFolder
 from minrank.results.run import Run, RunFolder
 from minrank.studies.grid import Outcome, run_grid
 from minrank.studies.prediction import Method, predict_arrays, predict_task
+from minrank.studies.question import Search
+from minrank.studies.search import run_search
 from minrank.tasks.arrays import as_numbers
 from minrank.tasks.base import Task
 from minrank.tasks.file import FileTask
@@ -79,6 +81,29 @@ def train(
     raise MinrankError(f"The run has not finished. See {outcome.sweep.out}.")
 
 
+def find(
+    *,
+    model: str | type[Model] = "softmax",
+    task: str | type[Task] | None = None,
+    data: PathName | Arrays | None = None,
+    settings: Mapping[str, Any] | None = None,
+    grid: Mapping[str, Iterable[Any]] | None = None,
+    out: PathName | None = None,
+    logger: str = "wandb",
+    launcher: str = "stacked",
+    progress: bool = True,
+) -> Sweep:
+    """Search for the smallest rank, for each combination of `grid`. `settings` takes `find.*` too."""
+    fixed = {"model": model, "task": task, "out": out, "logger": logger, LAUNCHER: launcher}
+    fixed |= {key: value for key, value in (settings or {}).items() if not key.startswith("find.")}
+    own = {key: value for key, value in (settings or {}).items() if key not in fixed}
+    search = build_section(own | {"find": "find"}, "find", Search)
+    axes = {key: _values(values) for key, values in (grid or {}).items()}
+    return run_search(
+        _points(fixed, axes, data, "search"), search, print if progress else None
+    ).sweep
+
+
 def predict(
     data: PathName | Arrays | Task,
     *,
@@ -118,12 +143,18 @@ def load_model(run: Run | PathName) -> TrainedModel:
 def _run(
     fixed: Settings, axes: dict[str, list[Any]], data: PathName | Arrays | None, progress: bool
 ) -> Outcome:
+    return run_grid(_points(fixed, axes, data, "sweep"), print if progress else None)
+
+
+def _points(
+    fixed: Settings, axes: dict[str, list[Any]], data: PathName | Arrays | None, kind: str
+) -> list[Settings]:
     vega.prefetch()
     fixed["task"] = fixed["task"] or ("teacher" if data is None else "file")
     if isinstance(data, str | PathLike):
         fixed["task.path"] = data
     elif data is not None:
-        folder = OutFolder.create(fixed["out"] and Path(fixed["out"]), "data")
+        folder = OutFolder.create(fixed["out"] and Path(fixed["out"]), "data", kind)
         fixed |= {"out": folder.path, "task.path": _store(data, folder.path)}
     groups, root = read_root()
     choices: dict[tuple[str, object], Settings] = {}
@@ -137,7 +168,7 @@ def _run(
                 choices[group, choice] = _choose(group, choice)
             point |= choices[group, choice]
         points.append(point | given)
-    return run_grid(points, print if progress else None)
+    return points
 
 
 def _choose(group: str, choice: str | type) -> Settings:

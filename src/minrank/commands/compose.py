@@ -56,7 +56,9 @@ def compose_points(
     for folder in folders:
         if not folder.is_dir():
             raise MinrankError(f"--config-dir {folder} is not a folder.")
-        sys.path.append(str(folder.absolute()))
+        sys.path += [
+            path for path in (str(folder.absolute()), str(Path.cwd())) if path not in sys.path
+        ]
     try:
         with initialize_config_dir(str(CONF), version_base="1.3"):
             return _Composer(folders).points(arguments, multirun)
@@ -65,7 +67,16 @@ def compose_points(
         raise MinrankError(f"The config cannot be composed: {reason}") from error
 
 
-def nest(settings: Settings) -> dict[str, Any]:
+def show_config(point: Settings, part: str) -> int:
+    """Do what Hydra's `--cfg` does."""
+    kept = {
+        k: v for k, v in _nest(point).items() if part in ("all", "hydra" if k == "hydra" else "job")
+    }
+    print(yaml.safe_dump(kept, sort_keys=False, allow_unicode=True), end="")
+    return 0
+
+
+def _nest(settings: Settings) -> dict[str, Any]:
     """Return flat settings in the shape that the YAML files and their interpolations use."""
     nested: dict[str, Any] = {}
     for key, value in settings.items():
@@ -112,7 +123,7 @@ class _Composer:
             key for key, value in point.items() if "${" in str(value) and not key.endswith(".setup")
         ]:
             config = OmegaConf.create(
-                nest({k: v for k, v in point.items() if not k.endswith(".setup")})
+                _nest({k: v for k, v in point.items() if not k.endswith(".setup")})
             )
             for key in interpolated:
                 value = OmegaConf.select(config, key)

@@ -12,15 +12,15 @@ from minrank.errors import MinrankError, did_you_mean
 Keys = TypeVar("Keys")
 
 
-def read_keys(arguments: Sequence[str], cls: type[Keys]) -> Keys:
+def read_keys(arguments: Sequence[str], cls: type[Keys], prefix: str = "") -> Keys:
     """Return `cls`, a dataclass whose typed fields are the keys. `a_b` may be written `a.b`."""
     known = parameters(cast(type, cls))
     given = {}
     for key, values in parse(arguments, OverridesParser.create()).items():
-        name = key.replace(".", "_")
+        name = key.removeprefix(prefix).replace(".", "_")
         if name not in known:
             raise MinrankError(
-                f"Unknown key {key}.{did_you_mean(key, known)} --help lists the keys."
+                f"Unknown key {key}.{did_you_mean(key, [prefix + k for k in known])} --help lists the keys."
             )
         if len(values) != 1:
             raise MinrankError(f"{key} takes one value, or a list written {key}={show(values)}.")

@@ -13,6 +13,7 @@ from minrank.errors import MinrankError, did_you_mean
 
 COMMANDS = {
     "train": "train one run, or with -m a sweep, and report the smallest rank that solves the task",
+    "find": "search for the smallest rank that solves the task",
     "predict": "estimate the rank from the data alone",
     "reproduce": "run the papers' claims, and report which hold",
     "report": "rebuild a sweep's table and report; upload its offline runs to W&B",

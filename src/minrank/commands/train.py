@@ -15,9 +15,7 @@ flags:
 
 from collections.abc import Sequence
 
-import yaml
-
-from minrank.commands.compose import compose_points, nest
+from minrank.commands.compose import compose_points, show_config
 from minrank.commands.flags import Flags
 from minrank.commands.help import list_keys
 from minrank.config.catalog import GROUPS
@@ -31,14 +29,7 @@ def main(arguments: Sequence[str]) -> int:
         return 0
     points = compose_points(flags.arguments, flags.multirun, flags.config_dir)
     if flags.cfg:
-        config = nest(points[0])
-        kept = {
-            k: v
-            for k, v in config.items()
-            if flags.cfg in ("all", "hydra" if k == "hydra" else "job")
-        }
-        print(yaml.safe_dump(kept, sort_keys=False, allow_unicode=True), end="")
-        return 0
+        return show_config(points[0], flags.cfg)
     vega.prefetch()
     from minrank.studies.grid import run_grid
 

@@ -107,10 +107,10 @@ def check_section(
     }
 
 
-def build_section(settings: Mapping[str, Any], group: str) -> Any:
+def build_section(settings: Mapping[str, Any], group: str, cls: type | None = None) -> Any:
     """Return the object that a group describes, refusing keys that it does not take."""
     target = f"{prefix(group)}_target_"
-    cls = locate(group, settings.get(target))
+    cls = cls or locate(group, settings.get(target))
     checked = check_section(settings, group, cls)
     for key in settings:
         if key.startswith(prefix(group)) and key not in checked and key != target:

@@ -22,6 +22,8 @@ class MixerShape:
     causal: bool
     bias: bool
     init_scale: float
+    given_values: bool = False
+    """Whether the inputs end in the values, which queries and keys then do not see."""
 
 
 class Mixer(nn.Module):
@@ -30,9 +32,10 @@ class Mixer(nn.Module):
     def __init__(self, shape: MixerShape, size: int, key_bias: bool = True) -> None:
         super().__init__()
         self.shape = shape
-        self.query, self.key, self.value = (
-            _linear(shape.inputs, shape.heads * outputs, shape.bias and used, shape.init_scale)
-            for outputs, used in ((size, True), (size, key_bias), (shape.values, True))
+        seen = shape.inputs - shape.values * shape.given_values
+        self.query, self.key = (_Linear(seen, size, shape, used) for used in (True, key_bias))
+        self.value: nn.Module = (
+            _GivenValues(shape) if shape.given_values else _Linear(seen, shape.values, shape, True)
         )
 
     def matrix(self, x: Float[Tensor, "b n w"], mask: Mask) -> Float[Tensor, "b heads n n"]:
@@ -74,9 +77,24 @@ def identity_values(inputs: int, outputs: int) -> nn.Parameter:
     return nn.Parameter(torch.eye(inputs), requires_grad=False)
 
 
-def _linear(inputs: int, outputs: int, bias: bool, scale: float) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs, bias=bias)
-    nn.init.normal_(layer.weight, std=scale)
-    if bias:
-        nn.init.zeros_(layer.bias)
-    return layer
+class _Linear(nn.Linear):
+    """Maps the first `inputs` columns to `outputs` numbers for each head."""
+
+    def __init__(self, inputs: int, outputs: int, shape: MixerShape, bias: bool) -> None:
+        super().__init__(inputs, shape.heads * outputs, bias=shape.bias and bias)
+        nn.init.normal_(self.weight, std=shape.init_scale)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x if x.shape[-1] == self.in_features else x[..., : self.in_features])
+
+
+class _GivenValues(nn.Module):
+    def __init__(self, shape: MixerShape) -> None:
+        super().__init__()
+        self.shape = shape
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Each head carries a share, so that their sum is on the scale of one value."""
+        return x[..., -self.shape.values :].tile(self.shape.heads) / self.shape.heads

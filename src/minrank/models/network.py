@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from minrank.errors import MinrankError
 from minrank.limits import Count, Positive, Whole
 from minrank.models.base import Model, rank_measures
 from minrank.models.encoders import Encoder, Mask, Positions
@@ -67,6 +68,15 @@ class Network(Model):
         )
         size, direct = self.encoder.size, self.readout_kind == "none" and not self.blocks
         small = bare and layers == 1 and not width
+        if signature.given_values and not (
+            small and direct and positions == "none" and not self.conv
+        ):
+            raise MinrankError(
+                "This task supplies the values, so it needs one bare attention layer: no block, "
+                "layers, width, positions, conv or readout."
+            )
+        self.is_bare = small and direct and heads == 1 and positions == "none" and not self.conv
+        """Whether this is just M(X) X V, with or without biases."""
         self.mixers = nn.ModuleList(
             self.make_mixer(
                 MixerShape(
@@ -76,6 +86,7 @@ class Network(Model):
                     heads=heads,
                     causal=self.causal,
                     bias=bias,
+                    given_values=signature.given_values,
                     init_scale=init_scale or (_SMALL_START if small else 0.5 / size**0.5),
                 )
             )

@@ -27,9 +27,14 @@ class Surrogate(Model):
         init_scale: Positive = 0.01,
     ) -> None:
         super().__init__(signature=signature, rank=rank)
-        if signature.outputs != "vectors" or signature.per_sequence or signature.padded:
+        if (
+            signature.outputs != "vectors"
+            or signature.given_values
+            or signature.per_sequence
+            or signature.padded
+        ):
             raise MinrankError(
-                "model=surrogate needs a vector as the target of every position, and no mask. "
+                "model=surrogate needs a vector as the target of every position, no mask and no given values. "
                 "Use model=softmax."
             )
         n, d, e = signature.seq_len, signature.input_size, signature.output_size
@@ -48,7 +53,9 @@ class Surrogate(Model):
     @property
     def traits(self) -> Traits:
         return Traits(
-            rank=self.rank, classes=frozenset([FIXED_MIXER] if self.offset is None else [])
+            rank=self.rank,
+            family="fixed_operator",
+            classes=frozenset([FIXED_MIXER] if self.offset is None else []),
         )
 
     @property

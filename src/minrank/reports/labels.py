@@ -10,7 +10,9 @@ from minrank.config.spec import SHA, RunSpec
 
 
 class Labels:
-    def __init__(self, runs: Sequence[Settings]) -> None:
+    def __init__(self, runs: Sequence[Settings], effort: Sequence[str] = ()) -> None:
+        """`effort` names keys that, like the seed, vary within one verdict."""
+        self._within = ("rank", "seed", *effort)
         self._paths: dict[tuple[str, str], str] = {}
         self._contents: dict[str, set[str]] = defaultdict(set)
         for settings in runs:
@@ -38,12 +40,10 @@ class Labels:
 
     def group(self, settings: Settings) -> Settings:
         """Return the swept values that decide which verdict a run belongs to."""
-        return {
-            key: value for key, value in self.of(settings).items() if key not in ("rank", "seed")
-        }
+        return {key: value for key, value in self.of(settings).items() if key not in self._within}
 
     def name(self, settings: Settings) -> str:
-        return describe({"rank": settings["rank"], "seed": settings["seed"]} | self.group(settings))
+        return describe({"rank": settings["rank"], "seed": settings["seed"]} | self.of(settings))
 
     def _comparable(self, settings: Settings) -> Settings:
         """Keep what decides a result, with each file under one name that follows its contents."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from minrank.config.catalog import Settings
 from minrank.errors import MinrankError
+from minrank.reports.answer import EFFORT, answer, read_questions
 from minrank.reports.labels import Labels, describe, sort_key
 from minrank.reports.verdict import Verdict, judge, metric_name
 from minrank.results.out import Contents, OutFolder
@@ -39,7 +40,7 @@ class Sweep:
 
     @property
     def complete(self) -> bool:
-        return not self.pending and not self.damaged
+        return not self.pending and not self.damaged and all(v.settled for v in self.verdicts)
 
     @property
     def smallest_solving_rank(self) -> int | None:
@@ -91,8 +92,10 @@ def read_sweep(folder: OutFolder) -> Sweep:
 
 
 def _assemble(folder: OutFolder, contents: Contents) -> Sweep:
+    questions = read_questions(folder)
     labels = Labels(
-        [run.settings for run in contents.runs] + [s.settings for s in contents.pending]
+        [run.settings for run in contents.runs] + [s.settings for s in contents.pending],
+        () if questions is None else EFFORT,
     )
 
     def order(settings: Settings) -> tuple[Any, ...]:
@@ -106,7 +109,10 @@ def _assemble(folder: OutFolder, contents: Contents) -> Sweep:
     return Sweep(
         out=folder.path,
         runs=runs,
-        verdicts=[judge(members, json.loads(key)) for key, members in groups.items()],
+        verdicts=[
+            answer(judge(members, json.loads(key)), members, questions or [])
+            for key, members in groups.items()
+        ],
         pending=[
             Pending(
                 run_id=spec.run_id,

@@ -38,11 +38,14 @@ def write_tables(sweep: Sweep) -> None:
     write_json(
         folder.summary,
         {
-            "kind": "sweep",
+            "kind": "search" if folder.search.exists() else "sweep",
             "complete": sweep.complete,
             "smallest_solving_rank": only and only.smallest_solving_rank,
             "largest_failing_rank": only and only.largest_failing_rank,
             "proven_lower_bound": only and only.proven_lower_bound,
+            "constructed_rank": only and only.constructed_rank,
+            "predicted_rank": only and only.predicted_rank,
+            "checkpoint": only and only.checkpoint and str(sweep.out / only.checkpoint),
             "beats_a_proven_bound": [run.run_id for run in sweep.runs if run.beats_its_bound],
             "runs": len(sweep.runs),
             "swept": sweep._labels.swept,

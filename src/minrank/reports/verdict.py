@@ -46,7 +46,21 @@ class Verdict:
     constructed_rank: int | None
     bound_name: str | None
     """What the task knows of this class of models with no training."""
+    checkpoint: str | None
+    """The best run at the solving rank, from the sweep's folder."""
     sentence: str
+    maximize: bool = False
+    predicted_rank: int | None = None
+    settled: bool = True
+    """False for a search that stopped before its end."""
+
+    def meets(self, value: float | None) -> bool:
+        if value is None or self.target is None:
+            return False
+        return value >= self.target if self.maximize else value <= self.target
+
+    def is_met_by(self, run: Run) -> bool:
+        return run.status == "ok" and self.meets(run.metrics.get(self.metric))
 
 
 def judge(runs: Sequence[Run], settings: Settings) -> Verdict:
@@ -65,7 +79,7 @@ def judge(runs: Sequence[Run], settings: Settings) -> Verdict:
     relative, target = criterion["target"] is None, criterion["target"]
     refusal = _no_verdict(best, criterion)
     if relative and not refusal:
-        slack = criterion["tolerance"] * (criterion["baseline"] or 1.0)
+        slack = criterion["tolerance"] * (criterion["baseline"] if _by_variance(criterion) else 1.0)
         target = sign * (min(sign * value for value in best.values()) + slack)
     bounds = {run.rank: run.bound for run in runs if run.bound}
     known = next(iter(bounds.values()), {})
@@ -106,6 +120,16 @@ def judge(runs: Sequence[Run], settings: Settings) -> Verdict:
         proven_lower_bound=known.get("lower_bound"),
         constructed_rank=known.get("constructed_rank"),
         bound_name=known.get("name"),
+        maximize=criterion["maximize"],
+        checkpoint=next(
+            (
+                f"runs/{run.run_id}/{run.checkpoint.name}"
+                for run in runs
+                if solving
+                and (run.rank, run.metrics.get(metric)) == (solving.rank, best[solving.rank])
+            ),
+            None,
+        ),
         sentence=sentence + _known(known),
     )
 
@@ -118,6 +142,14 @@ def _known(bound: dict[str, Any]) -> str:
 
 def metric_name(metric: str) -> str:
     return "held-out loss" if metric == "loss" else metric.replace("_", " ")
+
+
+def _by_variance(criterion: dict[str, Any]) -> bool:
+    return bool(criterion["baseline"]) and not criterion["absolute"]
+
+
+def _whole(criterion: dict[str, Any]) -> str:
+    return "Y's variance" if _by_variance(criterion) else "a constant guess's loss"
 
 
 def _explained(best: dict[int, float], criterion: dict[str, Any]) -> float | None:
@@ -138,8 +170,8 @@ def _no_verdict(best: dict[int, float], criterion: dict[str, Any]) -> str | None
         )
     if (explained := _explained(best, criterion)) is not None and explained < _LEAST_EXPLAINED:
         return (
-            f"There is no verdict: the best run explains only {max(explained, 0):.0%} of Y's "
-            "variance, so this model found next to nothing in the data at any rank tried."
+            f"There is no verdict: the best run explains only {max(explained, 0):.0%} of "
+            f"{_whole(criterion)}, so this model found next to nothing in the data at any rank tried."
         )
     return None
 
@@ -168,7 +200,7 @@ def _solved(
     seeds = f"{solving.solved} of {solving.runs} seed{'s' * (solving.runs > 1)}"
     if criterion["target"] is None:
         explained = _explained(best, criterion)
-        unit = "" if explained is None else " of Y's variance"
+        unit = " of Y's variance" * _by_variance(criterion)
         clauses = [
             f"With no target the verdict is relative: rank {solving.rank} is the smallest trained "
             f"rank whose loss is within {criterion['tolerance']:g}{unit} of the best ({seeds})"
@@ -193,5 +225,5 @@ def _solved(
         clauses.append("it is the largest rank tried, so a larger one may do better")
     if explained is not None:
         doubt = ", so the model may not suit the data" if explained < 0.5 else ""
-        clauses.append(f"the best run explains {explained:.1%} of that variance{doubt}")
+        clauses.append(f"the best run explains {explained:.1%} of {_whole(criterion)}{doubt}")
     return "; ".join(clauses) + "."

@@ -38,6 +38,7 @@ class OutFolder:
         self.table = self.path / "results.csv"
         self.summary = self.path / "summary.json"
         self.report = self.path / "report.html"
+        self.search = self.path / "search.json"
         self.log = self.path / "sweep.log"
         self.wandb = self.path / "wandb"
         self.slurm = self.path / "slurm"

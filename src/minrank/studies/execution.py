@@ -31,50 +31,69 @@ def unfinished(runs: Sequence[PlannedRun], folder: OutFolder) -> list[PlannedRun
     return [run for run in runs if not has_result(run)]
 
 
+class Execution:
+    def __init__(self, folder: OutFolder, launcher: Launcher, note: Notes) -> None:
+        self.folder, self.launcher, self.note = folder, launcher, note
+        self.publisher: Publisher | None = None
+
+    def train(self, runs: Sequence[PlannedRun]) -> None:
+        """Launch those of the runs that have no result yet."""
+        folder, todo = self.folder, unfinished(runs, self.folder)
+        self._register(todo)
+        for description in filter(None, dict.fromkeys(run.description for run in runs)):
+            self.note(description)
+        ranks = ",".join(map(str, sorted({run.spec.settings["rank"] for run in todo})))
+        self.note(
+            f"Training {len(todo)} run{'s' * (len(todo) != 1)}{f' at rank={ranks}' * bool(todo)} "
+            + f"in {nearby(folder.path)}"
+            + f" ({len(runs) - len(todo)} already finished)" * (len(todo) < len(runs))
+        )
+        self.publisher = self.publisher or Publisher(folder)
+        labels = Labels([run.spec.settings for run in runs])
+        progress = Progress({run.spec.run_id: run.spec for run in todo}, labels, folder, self.note)
+        try:
+            if todo:
+                self.launcher.launch(todo, folder, progress)
+        except KeyboardInterrupt:
+            with suppress(MinrankError):
+                write_tables(read_sweep(folder))
+            self.note(
+                f"Interrupted. To go on, run the same command with out={shlex.quote(nearby(folder.path))}"
+            )
+            raise
+        finally:
+            progress.close()
+
+    def _register(self, todo: Sequence[PlannedRun]) -> None:
+        if todo:
+            # These describe the folder as it was, and would pass for this command's answer.
+            for derived in (self.folder.summary, self.folder.report, self.folder.table):
+                derived.unlink(missing_ok=True)
+        for run in todo:
+            files = self.folder.run(run.spec.run_id)
+            files.write_spec(run.spec)
+            files.result.unlink(missing_ok=True)
+            files.error.unlink(missing_ok=True)
+
+
 @contextmanager
-def trained(
-    runs: Sequence[PlannedRun],
+def executing(
     folder: OutFolder,
+    kind: str,
     launcher: Launcher,
     logger: WandbLogger | CsvLogger,
-    note: Notes,
-) -> Iterator[None]:
-    """Train what is missing. The body stores and shows the results before W&B is waited for."""
-    with folder.locked(note):
-        folder.write_manifest("sweep", asdict(logger) if isinstance(logger, WandbLogger) else None)
-        todo = _register(unfinished(runs, folder), folder)
-        skipped = f" ({len(runs) - len(todo)} already finished)" if len(todo) < len(runs) else ""
-        note(f"Training {len(todo)} run{'s' * (len(todo) != 1)} in {nearby(folder.path)}{skipped}")
-        publisher = Publisher(folder)
-        labels = Labels([run.spec.settings for run in runs])
-        progress = Progress({run.spec.run_id: run.spec for run in todo}, labels, folder, note)
+    *,
+    shown: bool,
+) -> Iterator[Execution]:
+    """The body trains, stores and shows the results. Only then is W&B waited for."""
+    execution = Execution(folder, launcher, Notes(folder.log, shown))
+    with folder.locked(execution.note):
+        folder.write_manifest(kind, asdict(logger) if isinstance(logger, WandbLogger) else None)
         try:
-            try:
-                if todo:
-                    launcher.launch(todo, folder, progress)
-            except KeyboardInterrupt:
-                with suppress(MinrankError):
-                    write_tables(read_sweep(folder))
-                out = shlex.quote(nearby(folder.path))
-                note(f"Interrupted. To go on, run the same command with out={out}")
-                raise
-            finally:
-                progress.close()
-                forget_tasks()
-            yield
-            publisher.finish(note)
+            yield execution
+            if execution.publisher:
+                execution.publisher.finish(execution.note)
         finally:
-            publisher.close()
-
-
-def _register(todo: list[PlannedRun], folder: OutFolder) -> list[PlannedRun]:
-    if todo:
-        # These describe the folder as it was, and would pass for this command's answer.
-        for derived in (folder.summary, folder.report, folder.table):
-            derived.unlink(missing_ok=True)
-    for run in todo:
-        files = folder.run(run.spec.run_id)
-        files.write_spec(run.spec)
-        files.result.unlink(missing_ok=True)
-        files.error.unlink(missing_ok=True)
-    return todo
+            forget_tasks()
+            if execution.publisher:
+                execution.publisher.close()

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from minrank.config.catalog import Settings
 from minrank.reports.sweep import Sweep, read_sweep
 from minrank.studies.collect import collect
-from minrank.studies.execution import trained, unfinished
-from minrank.studies.progress import Notes
+from minrank.studies.execution import executing, unfinished
 from minrank.studies.request import Request
 from minrank.sweeps.plan import plan
 from minrank.tracking.publisher import nearby
@@ -34,7 +33,8 @@ def run_grid(points: Sequence[Settings], show: Callable[[str], None] | None) -> 
         (show or print)(launcher.preview(unfinished(runs, folder), folder))
         return Outcome(read_sweep(folder), run_ids, succeeded=True)
     folder = request.folder()
-    with trained(runs, folder, launcher, request.logger, Notes(folder.log, shown=bool(show))):
+    with executing(folder, "sweep", launcher, request.logger, shown=bool(show)) as execution:
+        execution.train(runs)
         sweep = collect(folder)
         if show and (launcher.waits or sweep.complete):
             show(f"\n{sweep}\n\nReport: {nearby(folder.report)}")

@@ -25,15 +25,21 @@ def predict_task(
 ) -> Prediction:
     """The estimator is given the task's X and Y, and whether it is causal. Nothing else."""
     signature = task.signature
+    unsupported = Prediction(
+        sentence="No rank is predicted: the supported models map vectors to a vector at every "
+        "position, with no mask. Try `minrank find`."
+    )
     regression = signature.inputs == signature.outputs == "vectors"
     if not regression or signature.per_sequence or signature.padded:
-        return Prediction(
-            sentence="No rank is predicted: the supported models map vectors to a vector at every "
-            "position, with no mask. Try `minrank find`."
-        )
+        return unsupported
     check_size(signature.seq_len, signature.input_size, signature.output_size, mixer)
     causal = (signature.causal or None) if causal is None else causal
-    return predict_arrays(*task.observations(), mixer=mixer, causal=causal, **options)
+    observed = task.observations()
+    return (
+        unsupported
+        if observed is None
+        else predict_arrays(*observed, mixer=mixer, causal=causal, **options)
+    )
 
 
 def predict_arrays(

@@ -24,7 +24,7 @@ class _Bar(tqdm):
 
 
 class Notes:
-    """Prints each note once, and keeps it in the sweep's log."""
+    """Prints notes, and keeps them in the sweep's log. One from many workers is given once."""
 
     def __init__(self, log: Path, shown: bool) -> None:
         self.log, self.shown = log, shown

@@ -45,10 +45,10 @@ class Request:
         ]
         return cls(own, None if out is None else Path(out), logger, launcher)
 
-    def folder(self, create: bool = True) -> OutFolder:
+    def folder(self, create: bool = True, kind: str = "sweep") -> OutFolder:
         name = re.sub(r"\W", "_", f"{self.points[0]['model']}_{self.points[0]['task']}")
         return (
-            OutFolder.create(self.out, name)
+            OutFolder.create(self.out, name, kind)
             if create
             else OutFolder(self.out or new_folder_name(name))
         )

@@ -34,6 +34,7 @@ class PlannedRun:
     model_bytes: int
     data_bytes: int
     """Shared by the runs of one task."""
+    description: str | None = None
 
 
 def plan(points: Sequence[Point], memory: int) -> list[PlannedRun]:
@@ -41,7 +42,7 @@ def plan(points: Sequence[Point], memory: int) -> list[PlannedRun]:
     hashes: Hashes = {}
     specs = {spec.run_id: spec for spec in (complete(point, hashes) for point in points)}
     refuse_unread_keys(points, [spec.settings for spec in specs.values()])
-    sizes: dict[tuple[str, ...], tuple[int, int]] = {}
+    sizes: dict[tuple[str, ...], tuple[int, int, str | None]] = {}
     for spec in sorted(specs.values(), key=lambda spec: spec.task_key):
         if _kind(spec) not in sizes:
             sizes[_kind(spec)] = _try_out(spec, memory)
@@ -89,8 +90,8 @@ def _kind(spec: RunSpec) -> tuple[str, ...]:
     return spec.task_key, spec.model_key, spec.optimizer_key
 
 
-def _try_out(spec: RunSpec, memory: int) -> tuple[int, int]:
-    """Build the run's parts, and return the bytes that its model and its data need."""
+def _try_out(spec: RunSpec, memory: int) -> tuple[int, int, str | None]:
+    """Build the run's parts, and return the bytes that its model and its data need, and a note."""
     task = checked_task(spec, memory)
     model = outline_model(spec, task.signature)
     data_bytes = task.memory() or sum(a.nbytes for split in task.splits for a in split.values())
@@ -106,7 +107,7 @@ def _try_out(spec: RunSpec, memory: int) -> tuple[int, int]:
     )
     with _blaming(f"optimizer={spec.settings['optimizer']}"):
         build_optimizer(spec, [torch.zeros(1, 1, requires_grad=True)])
-    return model_bytes, data_bytes
+    return model_bytes, data_bytes, task.describe()
 
 
 @contextmanager

@@ -22,9 +22,9 @@ _GROWTH = 8
 
 
 def read_arrays(
-    path: Path, required: Collection[str], optional: Collection[str]
+    path: Path, required: Collection[str], optional: Collection[str], finite: bool = True
 ) -> dict[str, Tensor]:
-    """Return the named arrays as contiguous, finite float64 tensors. Names match in any case."""
+    """Return the named arrays as contiguous float64 tensors. Names match in any case."""
     try:
         kind = _kind(path)
         require_memory(
@@ -32,8 +32,8 @@ def read_arrays(
         )
         if kind == "npz":
             with np.load(path, allow_pickle=False) as archive:
-                return _select(path, archive, required, optional)
-        return _select(path, _load_tensors(path, kind), required, optional)
+                return _select(path, archive, required, optional, finite)
+        return _select(path, _load_tensors(path, kind), required, optional, finite)
     except MinrankError:
         raise
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
@@ -91,7 +91,11 @@ def _load_tensors(path: Path, kind: str) -> Mapping[Any, Any]:
 
 
 def _select(
-    path: Path, stored: Mapping[Any, Any], required: Collection[str], optional: Collection[str]
+    path: Path,
+    stored: Mapping[Any, Any],
+    required: Collection[str],
+    optional: Collection[str],
+    finite: bool,
 ) -> dict[str, Tensor]:
     arrays = {}
     for name in (*required, *optional):
@@ -100,7 +104,7 @@ def _select(
             raise MinrankError(f"{path} has both {keys[0]} and {keys[1]}. Keep one of them.")
         if keys:
             label = f"{name} in {path}"
-            arrays[name] = as_numbers(label, _member(label, stored, keys[0]))
+            arrays[name] = as_numbers(label, _member(label, stored, keys[0]), finite)
         elif name in required:
             found = ", ".join(str(key) for key in list(stored)[:10]) or "nothing"
             raise MinrankError(f"{path} has no array named {name}; it holds {found}. {_SAVE}")
@@ -119,8 +123,8 @@ def _member(label: str, stored: Mapping[Any, Any], key: Any) -> Any:
         ) from error
 
 
-def as_numbers(label: str, array: Any) -> Tensor:
-    """Return an array as a contiguous, finite float64 tensor."""
+def as_numbers(label: str, array: Any, finite: bool = True) -> Tensor:
+    """Return an array as a contiguous float64 tensor."""
     if not isinstance(array, Tensor):
         with suppress(ValueError, TypeError, RuntimeError):
             array = np.asarray(array)
@@ -130,6 +134,12 @@ def as_numbers(label: str, array: Any) -> Tensor:
         held = getattr(array, "dtype", f"a {type(array).__name__}")
         raise MinrankError(f"{label} holds {held}. Save it as an array of real numbers.")
     array = array.detach().cpu().to_dense().double().contiguous()
+    if finite:
+        require_finite(label, array)
+    return array
+
+
+def require_finite(label: str, array: Tensor) -> None:
     if (bad := ~array.isfinite()).any():
         what = "NaN" if array.isnan().any() else "infinite"
         first = [int(i) for i in np.unravel_index(int(bad.flatten().byte().argmax()), bad.shape)]
@@ -137,4 +147,3 @@ def as_numbers(label: str, array: Any) -> Tensor:
             f"{label} has {int(bad.sum())} {what} value(s), the first at {first}. "
             "Drop those sequences or fill them in."
         )
-    return array

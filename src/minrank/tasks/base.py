@@ -15,7 +15,13 @@ from minrank.tasks.bounds import Bound, Traits
 from minrank.tasks.units import Units
 
 Split = dict[str, Tensor]
-"""Inputs `x`, targets `y` and anything else that a task needs, with a row for each sequence."""
+"""Inputs `x`, targets `y` and anything else that a task needs, with a row for each sequence.
+
+For regression, a boolean `scored` marks the positions that count.
+"""
+
+IGNORED = -100
+"""The label of a position that is not scored."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +43,8 @@ class Signature:
     Their token is -1. Vectors gain a last column, not counted in `input_size`, that is 0 there and
     1 elsewhere.
     """
+    given_values: bool = False
+    """Whether the last `output_size` columns are the values, unchanged and hidden from the rest."""
     adjacent: bool = False
     """Whether neighbouring tokens belong together, so that a model needs a short convolution."""
     causal: bool = False
@@ -49,7 +57,8 @@ class Criterion:
     """When a run counts as solved: its held-out `metric` reaches `target`.
 
     With no target the verdict is relative: a rank may trail the best by `tolerance * baseline`,
-    where `baseline` is the metric of the best constant prediction.
+    where `baseline` is the metric of the best constant prediction. It is just `tolerance` if that is
+    `absolute`, or there is no baseline.
     """
 
     metric: str = "loss"
@@ -57,6 +66,7 @@ class Criterion:
     maximize: bool = False
     tolerance: float = 1e-3
     baseline: float | None = None
+    absolute: bool = False
 
 
 class Task(LightningDataModule):
@@ -84,8 +94,18 @@ class Task(LightningDataModule):
 
     @property
     def signature(self) -> Signature:
+        """By default, integers in the data are token ids or class labels."""
         x, y = self.splits[0]["x"], self.splits[0]["y"]
-        return Signature(seq_len=x.shape[1], input_size=x.shape[-1], output_size=y.shape[-1])
+        tokens, labels = not x.is_floating_point(), not y.is_floating_point()
+        largest = {key: max(int(split[key].max()) for split in self.splits) for key in "xy"}
+        return Signature(
+            seq_len=x.shape[1],
+            input_size=largest["x"] + 1 if tokens else x.shape[-1],
+            output_size=largest["y"] + 1 if labels else y.shape[-1],
+            inputs="tokens" if tokens else "vectors",
+            outputs="labels" if labels else "vectors",
+            per_sequence=y.ndim == (1 if labels else 2),
+        )
 
     @property
     def size(self) -> int:
@@ -94,6 +114,8 @@ class Task(LightningDataModule):
 
     @property
     def criterion(self) -> Criterion:
+        if not self.splits[1]["y"].is_floating_point():
+            return Criterion(metric="accuracy", target=0.99, maximize=True)
         return Criterion(
             baseline=self.splits[1]["y"].flatten(0, -2).var(0, correction=0).mean().item()
         )
@@ -107,16 +129,27 @@ class Task(LightningDataModule):
         """Return what is proved on this task about a model with these traits, if anything."""
         return None
 
-    def observations(self) -> tuple[Tensor, Tensor]:
-        """Return the X and Y that an estimator may see, in the user's units."""
-        return self.splits[0]["x"], self.splits[0]["y"]
+    def observations(self) -> tuple[Tensor, Tensor] | None:
+        """Return the X and Y that an estimator may see, in the user's units. None if masked."""
+        train = self.splits[0]
+        return None if "scored" in train else (train["x"], train["y"])
+
+    def describe(self) -> str | None:
+        """Return a line for the user on how the data were understood, if that could surprise."""
+        return None
 
     def memory(self) -> int:
         """Return the bytes that `generate` needs, without calling it."""
         return 0
 
     def loss(self, prediction: Tensor, batch: Split) -> Tensor:
-        return (prediction - batch["y"]).square().mean()
+        """Return the cross-entropy for labels, and else the mean squared error."""
+        y = batch["y"]
+        if not y.is_floating_point():
+            losses = -prediction.log_softmax(-1).gather(-1, y.clamp(min=0)[..., None])[..., 0]
+            return _mean_where(y != IGNORED, losses)
+        errors = (prediction - y).square()
+        return _mean_where(batch["scored"], errors.mean(-1)) if "scored" in batch else errors.mean()
 
     def objective(self, prediction: Tensor, batch: Split, progress: float) -> Tensor:
         """Return what training minimises when a share `progress` of the budget is spent."""
@@ -124,7 +157,10 @@ class Task(LightningDataModule):
 
     def metrics(self, prediction: Tensor, batch: Split) -> dict[str, float]:
         """Return the task's own measurements on the held-out data."""
-        return {}
+        y = batch["y"]
+        if y.is_floating_point():
+            return {}
+        return {"accuracy": _mean_where(y != IGNORED, (prediction.argmax(-1) == y).double()).item()}
 
     def setup(self, stage: str) -> None:
         _ = self.splits
@@ -138,6 +174,19 @@ class Task(LightningDataModule):
         rows = _Rows(self.splits[1])
         order = torch.arange(len(rows)).split(self.batch_size)
         return DataLoader(rows, sampler=order, batch_size=None, collate_fn=dict)
+
+
+def pad(x: Tensor, attended: Tensor | None) -> Tensor:
+    """Pack inputs and their mask together, as `Signature.padded` describes."""
+    if attended is None:
+        return x
+    if not x.is_floating_point():
+        return x.where(attended, -1)
+    return torch.cat([x, attended[..., None].to(x.dtype)], dim=-1)
+
+
+def _mean_where(counts: Tensor, values: Tensor) -> Tensor:
+    return (values * counts).sum() / counts.sum().clamp(min=1)
 
 
 def take(split: Split, rows: Tensor) -> Split:

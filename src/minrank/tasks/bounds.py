@@ -1,6 +1,7 @@
 """How a task proves things about a model without knowing which model it is."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 EQUIVARIANT = "equivariant"
 """Permuting the input's positions permutes the output's."""
@@ -21,6 +22,8 @@ class Traits:
 
     rank: int
     classes: frozenset[str] = frozenset()
+    family: Literal["softmax", "linear_qk", "fixed_operator"] | None = None
+    """The family of `minrank predict` whose rank is this model's, if any."""
     transcript_bits: int | None = None
     """All the bits that pass between tokens, if nothing else does."""
 

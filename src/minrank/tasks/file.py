@@ -1,25 +1,25 @@
-"""Regression on a user's own sequences."""
+"""A user's own sequences."""
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from minrank.errors import MinrankError
 from minrank.limits import Positive, Seed, Share
-from minrank.tasks.arrays import read_arrays
-from minrank.tasks.base import Criterion, Signature, Split, Task, take
+from minrank.tasks.base import IGNORED, Criterion, Signature, Split, Task, pad
+from minrank.tasks.layout import Dataset, MaskMeaning, Targets, read_dataset
 from minrank.tasks.units import Units
 
-_FEWEST_SEQUENCES = 5
 # Squared errors must stay inside float64.
 _LARGEST_SCALE = 1e100
+_VARIANCE_TOLERANCE, _NAT_TOLERANCE = 1e-3, 0.02
 
 
 class FileTask(Task):
-    """Predict Y from X, each sequences x length x width, from a .npz, .safetensors or .pt file.
+    """Predict Y from X, as stored in a .npz, .safetensors or .pt file.
 
     For example, after `numpy.savez("data.npz", X=X, Y=Y)`, `FileTask(path="data.npz")` trains on
     four fifths of the sequences and holds out the rest.
@@ -36,116 +36,135 @@ class FileTask(Task):
         *,
         path: str,
         target_loss: Positive | None = None,
-        tolerance: Positive = 1e-3,
+        tolerance: Positive | None = None,
         held_out: Share = 0.2,
+        targets: Targets = "auto",
+        per_sequence: bool | None = None,
+        mask: MaskMeaning = "auto",
         causal: bool = False,
         seed: Seed = 0,
     ) -> None:
         super().__init__()
         self.path, self.held_out, self.causal, self.seed = Path(path), held_out, causal, seed
+        self.targets, self.per_sequence, self.mask = targets, per_sequence, mask
         self.target_loss, self.tolerance = target_loss, tolerance
 
     def generate(self) -> tuple[Split, Split]:
-        return self._standardised[1]
+        return self._standardised[2]
 
     @property
     def units(self) -> Units:
-        return self._standardised[0]
+        return self._standardised[1]
 
     @property
     def signature(self) -> Signature:
-        x, y = self.splits[0]["x"], self.splits[0]["y"]
-        return Signature(
-            seq_len=x.shape[1],
-            input_size=x.shape[2],
-            output_size=y.shape[2],
-            causal=self.causal,
-            affine=True,
-        )
-
-    @property
-    def criterion(self) -> Criterion:
-        variance = self.splits[1]["y"].double().square().mean().item() * self.units.loss_scale
-        return Criterion(target=self.target_loss, tolerance=self.tolerance, baseline=variance)
-
-    def observations(self) -> tuple[Tensor, Tensor]:
-        train, held_out = read_splits(self.path, self.held_out, self.seed)
-        return torch.cat([train["x"], held_out["x"]]), torch.cat([train["y"], held_out["y"]])
-
-    def metrics(self, prediction: Tensor, batch: Split) -> dict[str, float]:
-        return {"relative_loss": (self.loss(prediction, batch) / batch["y"].square().mean()).item()}
+        return self._standardised[0]
 
     @cached_property
-    def _standardised(self) -> tuple[Units, tuple[Split, Split]]:
-        train, held_out = read_splits(self.path, self.held_out, self.seed)
-        units = Units.fit(train["x"], train["y"])
-        train, held_out = (
-            {"x": units.encode_x(split["x"]), "y": units.encode_y(split["y"])}
-            for split in (train, held_out)
-        )
-        return units, (train, held_out)
-
-
-def read_splits(path: Path, held_out: float, seed: int) -> tuple[Split, Split]:
-    """Return the training and held-out sequences of a file, in its own units."""
-    arrays = read_arrays(path, required=("X", "Y"), optional=("X_val", "Y_val", "mask"))
-    if "mask" in arrays and not arrays["mask"].all():
-        raise MinrankError(
-            f"{path} has a mask, and task=file scores every position. "
-            "Save sequences of equal length without one."
-        )
-    train = _pair(path, arrays, "X", "Y")
-    if "X_val" in arrays or "Y_val" in arrays:
-        judged = _pair(path, arrays, "X_val", "Y_val")
-        for key, name in (("x", "X"), ("y", "Y")):
-            if judged[key].shape[1:] != train[key].shape[1:]:
-                raise MinrankError(
-                    f"In {path}, {name}_val has shape {tuple(judged[key].shape)} and {name} has "
-                    f"{tuple(train[key].shape)}. Their lengths and widths must match."
-                )
-    else:
-        train, judged = _hold_out(path, train, held_out, seed)
-    for key, name in (("x", "X"), ("y", "Y")):
-        _check_spread(f"{name} in {path}", train[key])
-    return train, judged
-
-
-def _pair(path: Path, arrays: dict[str, Tensor], x_name: str, y_name: str) -> Split:
-    for name in (x_name, y_name):
-        if name not in arrays:
-            raise MinrankError(
-                f"{path} has no {name}. Save both {x_name} and {y_name}, or neither."
+    def criterion(self) -> Criterion:
+        train, held_out = self.splits
+        if self.signature.outputs == "labels":
+            counts = train["y"][train["y"] != IGNORED].bincount(
+                minlength=self.signature.output_size
             )
-    x, y = arrays[x_name], arrays[y_name]
-    shapes = f"In {path}, {x_name} has shape {tuple(x.shape)} and {y_name} has {tuple(y.shape)}."
-    if x.ndim != 3 or y.ndim != 3:
-        raise MinrankError(
-            f"{shapes} Each must be sequences x length x width: task=file does regression at every "
-            "position, not token ids or labels. For a width of 1, add an axis: [..., None]."
+            guess = ((counts + 1) / (counts + 1).sum()).log()
+            return Criterion(
+                target=self.target_loss,
+                tolerance=self.tolerance or _NAT_TOLERANCE,
+                baseline=-guess[held_out["y"][held_out["y"] != IGNORED]].mean().item(),
+                absolute=True,
+            )
+        variance = self.loss(torch.zeros(()), held_out).item() * self.units.loss_scale
+        return Criterion(
+            target=self.target_loss,
+            tolerance=self.tolerance or _VARIANCE_TOLERANCE,
+            baseline=variance,
         )
-    if x.shape[:2] != y.shape[:2]:
-        raise MinrankError(f"{shapes} Their sequence counts and lengths must match.")
-    if not x.numel() or not y.numel():
-        raise MinrankError(f"{shapes} Neither may be empty.")
-    return {"x": x, "y": y}
 
-
-def _hold_out(path: Path, data: Split, share: float, seed: int) -> tuple[Split, Split]:
-    """Split at random, keeping the copies of a repeated sequence on one side."""
-    seen: dict[int, int] = {}
-    ids = np.array([seen.setdefault(hash(row.tobytes()), len(seen)) for row in data["x"].numpy()])
-    if len(seen) < _FEWEST_SEQUENCES:
-        raise MinrankError(
-            f"{path} has {len(seen)} distinct sequence(s), too few to hold some out. "
-            f"Give at least {_FEWEST_SEQUENCES}; hundreds are better."
+    def describe(self) -> str:
+        signature, (train, held_out) = self.signature, self.splits
+        inputs = (
+            f"token ids under {signature.input_size}"
+            if signature.inputs == "tokens"
+            else f"vectors of width {signature.input_size}"
         )
-    count = min(max(round(share * len(seen)), 1), len(seen) - 1)
-    held = torch.from_numpy(np.random.default_rng(seed).permutation(len(seen))[ids] < count)
-    return take(data, (~held).nonzero()[:, 0]), take(data, held.nonzero()[:, 0])
+        target = (
+            f"one of {signature.output_size} classes"
+            if signature.outputs == "labels"
+            else f"{signature.output_size} number(s)"
+        )
+        masked = "scored" in train or (
+            signature.outputs == "labels" and bool((train["y"] == IGNORED).any())
+        )
+        mask = (
+            "; masked positions are padding"
+            if signature.padded
+            else "; masked positions are seen but not scored" * masked
+        )
+        return (
+            f"Read {self.path.name} as {len(train['x'])} training and {len(held_out['x'])} held-out "
+            f"sequences of {signature.seq_len} {inputs}, with {target} for each "
+            f"{'sequence' if signature.per_sequence else 'position'}{mask}."
+        )
+
+    def observations(self) -> tuple[Tensor, Tensor] | None:
+        data = self._read()
+        if data.train.keys() != {"x", "y"}:
+            return None
+        return torch.cat([data.train["x"], data.held_out["x"]]), torch.cat(
+            [data.train["y"], data.held_out["y"]]
+        )
+
+    def metrics(self, prediction: Tensor, batch: Split) -> dict[str, float]:
+        loss = self.loss(prediction, batch).item() * self.units.loss_scale
+        return {"relative_loss": loss / (self.criterion.baseline or 1)} | super().metrics(
+            prediction, batch
+        )
+
+    def _read(self) -> Dataset:
+        return read_dataset(
+            self.path,
+            targets=self.targets,
+            per_sequence=self.per_sequence,
+            mask=self.mask,
+            held_out=self.held_out,
+            seed=self.seed,
+        )
+
+    @cached_property
+    def _standardised(self) -> tuple[Signature, Units, tuple[Split, Split]]:
+        data = self._read()
+        x = data.train["x"][data.train.get("attended", ...)]
+        y, judged = (_scored(split) for split in (data.train, data.held_out))
+        if not judged.numel() or not y.numel():
+            raise MinrankError(
+                f"{self.path} has too few scored positions to train on some and hold some out."
+            )
+        x, y = (
+            array.flatten(0, -2) if array.is_floating_point() else array.flatten()
+            for array in (x, y)
+        )
+        for name, array in (("X", x), ("Y", y)):
+            _check_spread(f"{name} in {self.path}", array)
+        units = Units.fit(x, y)
+        train, held_out = (
+            {
+                "x": pad(units.encode_x(split["x"]), split.get("attended")),
+                "y": units.encode_y(split["y"]),
+            }
+            | {key: split[key] for key in split.keys() & {"scored"}}
+            for split in (data.train, data.held_out)
+        )
+        return replace(data.signature, causal=self.causal), units, (train, held_out)
 
 
-def _check_spread(label: str, array: Tensor) -> None:
-    spread = (array.amax((0, 1)) - array.amin((0, 1))).max().item()
+def _scored(split: Split) -> Tensor:
+    y = split["y"]
+    return y[split.get("scored", ...)] if y.is_floating_point() else y[y != IGNORED]
+
+
+def _check_spread(label: str, rows: Tensor) -> None:
+    spread = (rows.amax(0) - rows.amin(0)).max().item()
     if spread == 0:
         raise MinrankError(f"{label} is constant, so there is nothing to learn. Check the file.")
     if not 1 / _LARGEST_SCALE < spread < _LARGEST_SCALE:

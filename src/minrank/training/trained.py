@@ -13,7 +13,7 @@ from minrank.errors import MinrankError, first_line
 from minrank.models.base import Model
 from minrank.results.checkpoint import read_checkpoint
 from minrank.results.files import DamagedFile
-from minrank.tasks.base import Signature
+from minrank.tasks.base import Signature, pad
 from minrank.tasks.units import Units
 
 
@@ -24,12 +24,17 @@ class TrainedModel(nn.Module):
         super().__init__()
         self.model, self.units = model, units
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Return vectors, or the logits of labels. `mask` is for a file that had padding."""
         x = torch.as_tensor(x)
         if self.units is None:
             y: Tensor = self.model(x.float() if x.is_floating_point() else x)
             return y
-        return self.units.decode_y(self.model(self.units.encode_x(x)))
+        x = self.units.encode_x(x)
+        if self.model.signature.padded:
+            attended = x.new_ones(x.shape[:2]) if mask is None else torch.as_tensor(mask)
+            x = pad(x.nan_to_num(), attended.to(x.device) != 0)
+        return self.units.decode_y(self.model(x))
 
 
 def load_trained(path: Path) -> TrainedModel:

@@ -94,7 +94,10 @@ def _nuclear_norm(lab: Lab) -> Finding:
     for run in lab.sweep("surrogate_scarce").runs:
         task = build_task(RunSpec(run.settings))
         assert isinstance(task, FixedOperator)
-        x, y = (array.double().transpose(0, 1).flatten(1) for array in task.observations())
+        x, y = (
+            array.double().transpose(0, 1).flatten(1)
+            for array in (task.splits[0]["x"], task.splits[0]["y"])
+        )
         # Of all A with A X = Y, this one has the least of every unitarily invariant norm.
         least = torch.linalg.matrix_norm(y @ torch.linalg.pinv(x), ord="nuc").item()
         ratio = (run.metrics["nuclear_norm"] or 0) / least
@@ -186,7 +189,7 @@ def _softmax_shrinks(lab: Lab) -> Finding:
 
 
 def _energy_rank(lab: Lab) -> Finding:
-    rows = [
+    rows: Rows = [
         {
             "true_rank": r["true_rank"],
             "noise": r["task.noise"],

@@ -39,7 +39,7 @@ def _estimates(lab: Lab, mixer: str, spectrum: str, known: bool = False) -> Rows
 def _estimate(point: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
     task, settings = plan_task(dict(point))
     value = torch.eye(settings["task.dim"]) if settings["task.values"] == "identity" else None
-    found = estimate(*task.observations(), value=value, baselines=True)
+    found = estimate(task.splits[0]["x"], task.splits[0]["y"], value=value, baselines=True)
     teacher = {name: settings[f"task.{name}"] for name in ("true_rank", "seed", "mixer")}
     return (
         teacher
