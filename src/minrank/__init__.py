@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from minrank.errors import MinrankError
     from minrank.models.attention import Block, LinearAttention, SoftmaxAttention
     from minrank.models.base import Model
+    from minrank.models.kernel import KernelAttention
+    from minrank.models.sketch import Sketch
     from minrank.reports.sweep import Sweep
     from minrank.reports.verdict import Verdict
     from minrank.results.run import Run
@@ -19,7 +21,10 @@ if TYPE_CHECKING:
     from minrank.sweeps.slurm import Slurm
     from minrank.tasks.base import Criterion, Signature, Task
     from minrank.tasks.file import FileTask
+    from minrank.tasks.min_ip import MinIp
     from minrank.tasks.teacher import Teacher
+    from minrank.tasks.transcript import Transcript
+    from minrank.tasks.witness import Witness
     from minrank.tracking.loggers import CsvLogger, WandbLogger
 
 __all__ = [
@@ -28,19 +33,24 @@ __all__ = [
     "Criterion",
     "CsvLogger",
     "FileTask",
+    "KernelAttention",
     "LinearAttention",
+    "MinIp",
     "MinrankError",
     "Model",
     "Run",
     "Signature",
+    "Sketch",
     "Slurm",
     "SoftmaxAttention",
     "Stacked",
     "Sweep",
     "Task",
     "Teacher",
+    "Transcript",
     "Verdict",
     "WandbLogger",
+    "Witness",
     "load_model",
     "load_sweep",
     "sweep",
@@ -52,6 +62,8 @@ _HOMES = {
     "errors": ("MinrankError",),
     "models.attention": ("Block", "LinearAttention", "SoftmaxAttention"),
     "models.base": ("Model",),
+    "models.kernel": ("KernelAttention",),
+    "models.sketch": ("Sketch",),
     "reports.sweep": ("Sweep",),
     "reports.verdict": ("Verdict",),
     "results.run": ("Run",),
@@ -59,7 +71,10 @@ _HOMES = {
     "sweeps.slurm": ("Slurm",),
     "tasks.base": ("Criterion", "Signature", "Task"),
     "tasks.file": ("FileTask",),
+    "tasks.min_ip": ("MinIp",),
     "tasks.teacher": ("Teacher",),
+    "tasks.transcript": ("Transcript",),
+    "tasks.witness": ("Witness",),
     "tracking.loggers": ("CsvLogger", "WandbLogger"),
 }
 

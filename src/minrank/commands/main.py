@@ -13,6 +13,8 @@ from minrank.errors import MinrankError, did_you_mean
 
 COMMANDS = {
     "train": "train one run, or with -m a sweep, and report the smallest rank that solves the task",
+    "certify": "prove a lower bound on the feature rank, and write its certificate",
+    "verify": "check a certificate in exact arithmetic",
     "reproduce": "run the papers' claims, and report which hold",
     "report": "rebuild a sweep's table and report; upload its offline runs to W&B",
 }
