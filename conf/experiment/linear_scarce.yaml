@@ -7,7 +7,7 @@ defaults:
 
 rank: 16
 model:
-  values: identity
+  fixed_values: true
 task:
   mixer: linear_qk
   values: identity

@@ -7,7 +7,7 @@ defaults:
 
 rank: 16
 model:
-  values: identity
+  fixed_values: true
 task:
   mixer: softmax
   values: identity

@@ -8,7 +8,7 @@ defaults:
 rank: 32
 seq_len: 32
 model:
-  values: identity
+  fixed_values: true
 task:
   values: identity
   noise: 0

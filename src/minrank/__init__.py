@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from minrank.estimators.predict import Prediction
     from minrank.models.attention import Block, LinearAttention, SoftmaxAttention
     from minrank.models.base import Model
+    from minrank.models.kernel import KernelAttention
+    from minrank.models.sketch import Sketch
     from minrank.models.surrogate import Surrogate
     from minrank.reports.sweep import Sweep
     from minrank.reports.verdict import Verdict
@@ -23,10 +25,13 @@ if TYPE_CHECKING:
     from minrank.tasks.bounds import Bound, Traits
     from minrank.tasks.file import FileTask
     from minrank.tasks.fixed_operator import FixedOperator
+    from minrank.tasks.min_ip import MinIp
     from minrank.tasks.mqar import Mqar
     from minrank.tasks.neighbour import Neighbour
     from minrank.tasks.retrieval import Retrieval
     from minrank.tasks.teacher import Teacher
+    from minrank.tasks.transcript import Transcript
+    from minrank.tasks.witness import Witness
     from minrank.tracking.loggers import CsvLogger, WandbLogger
 
 __all__ = [
@@ -37,7 +42,9 @@ __all__ = [
     "CsvLogger",
     "FileTask",
     "FixedOperator",
+    "KernelAttention",
     "LinearAttention",
+    "MinIp",
     "MinrankError",
     "Model",
     "Mqar",
@@ -46,6 +53,7 @@ __all__ = [
     "Retrieval",
     "Run",
     "Signature",
+    "Sketch",
     "Slurm",
     "SoftmaxAttention",
     "Stacked",
@@ -54,9 +62,11 @@ __all__ = [
     "Task",
     "Teacher",
     "Traits",
+    "Transcript",
     "UnsupportedRank",
     "Verdict",
     "WandbLogger",
+    "Witness",
     "find",
     "load_model",
     "load_sweep",
@@ -71,6 +81,8 @@ _HOMES = {
     "estimators.predict": ("Prediction",),
     "models.attention": ("Block", "LinearAttention", "SoftmaxAttention"),
     "models.base": ("Model",),
+    "models.kernel": ("KernelAttention",),
+    "models.sketch": ("Sketch",),
     "models.surrogate": ("Surrogate",),
     "reports.sweep": ("Sweep",),
     "reports.verdict": ("Verdict",),
@@ -81,10 +93,13 @@ _HOMES = {
     "tasks.bounds": ("Bound", "Traits"),
     "tasks.file": ("FileTask",),
     "tasks.fixed_operator": ("FixedOperator",),
+    "tasks.min_ip": ("MinIp",),
     "tasks.mqar": ("Mqar",),
     "tasks.neighbour": ("Neighbour",),
     "tasks.retrieval": ("Retrieval",),
     "tasks.teacher": ("Teacher",),
+    "tasks.transcript": ("Transcript",),
+    "tasks.witness": ("Witness",),
     "tracking.loggers": ("CsvLogger", "WandbLogger"),
 }
 

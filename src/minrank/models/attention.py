@@ -1,25 +1,14 @@
 """Dense attention, whose kernel K = W_Q W_K^T has rank at most `rank`."""
 
 from dataclasses import replace
-from typing import Any, Literal
 
-from torch import nn
-
-from minrank.models.mixers import DenseMixer, Mixer, MixerShape, identity_values
+from minrank.models.mixers import DenseMixer, Mixer, MixerShape
 from minrank.models.network import Network
 from minrank.tasks.bounds import LOW_RANK_OUTPUT, Traits
 from minrank.theory.attention import linear_mixer, softmax_mixer
 
 
 class _Dense(Network):
-    def __init__(
-        self, *, values: Literal["learned", "identity"] = "learned", **options: Any
-    ) -> None:
-        super().__init__(**options)
-        for mixer in self.mixers if values == "identity" else ():
-            if isinstance(value := mixer.value, nn.Linear):
-                value.weight = identity_values(value.in_features, value.out_features)
-
     @property
     def full_rank(self) -> int:
         return self.encoder.size - self.signature.output_size * self.signature.given_values

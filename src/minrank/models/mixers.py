@@ -71,8 +71,8 @@ class DenseMixer(Mixer):
 def identity_values(inputs: int, outputs: int) -> nn.Parameter:
     if inputs != outputs:
         raise MinrankError(
-            f"model.values=identity needs one head with as many outputs as inputs, not {outputs} "
-            f"and {inputs}. Use model.values=learned."
+            f"model.fixed_values needs one head with as many outputs as inputs, not {outputs} "
+            f"and {inputs}. Leave it out."
         )
     return nn.Parameter(torch.eye(inputs), requires_grad=False)
 

@@ -11,7 +11,7 @@ from minrank.errors import MinrankError
 from minrank.limits import Count, Positive, Whole
 from minrank.models.base import Model, rank_measures
 from minrank.models.encoders import Encoder, Mask, Positions
-from minrank.models.mixers import Mixer, MixerShape
+from minrank.models.mixers import Mixer, MixerShape, identity_values
 from minrank.models.readouts import READOUTS, Readout
 from minrank.tasks.base import Signature
 from minrank.tasks.bounds import EQUIVARIANT, Traits
@@ -44,6 +44,7 @@ class Network(Model):
         positions: bool | Positions | None = None,
         readout: Readout | None = None,
         conv: Whole | None = None,
+        fixed_values: bool = False,
         causal: bool | None = None,
         bias: bool | None = None,
         init_scale: Positive | None = None,
@@ -92,6 +93,9 @@ class Network(Model):
             )
             for layer in range(layers)
         )
+        for mixer in self.mixers if fixed_values else ():
+            if isinstance(value := mixer.value, nn.Linear):
+                value.weight = identity_values(value.in_features, value.out_features)
         self.norms = nn.ModuleList(nn.LayerNorm(size) for _ in range(layers * self.blocks))
         self.feed_forwards = nn.ModuleList(_feed_forward(size) for _ in range(layers * self.blocks))
         self.offset = nn.Parameter(torch.zeros(signature.output_size)) if direct and bias else None

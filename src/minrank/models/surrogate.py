@@ -1,6 +1,5 @@
 """The paper's surrogate for attention: a mixer that does not depend on the input."""
 
-from typing import Literal
 
 import torch
 from jaxtyping import Float
@@ -23,7 +22,7 @@ class Surrogate(Model):
         *,
         signature: Signature,
         rank: int,
-        values: Literal["learned", "identity"] = "learned",
+        fixed_values: bool = False,
         init_scale: Positive = 0.01,
     ) -> None:
         super().__init__(signature=signature, rank=rank)
@@ -40,9 +39,7 @@ class Surrogate(Model):
         n, d, e = signature.seq_len, signature.input_size, signature.output_size
         self.left, self.right = (nn.Parameter(init_scale * torch.randn(n, rank)) for _ in range(2))
         self.value = (
-            identity_values(d, e)
-            if values == "identity"
-            else nn.Parameter(init_scale * torch.randn(e, d))
+            identity_values(d, e) if fixed_values else nn.Parameter(init_scale * torch.randn(e, d))
         )
         self.offset = nn.Parameter(torch.zeros(n, e)) if signature.affine else None
 
