@@ -1,6 +1,7 @@
 """Times whole minrank commands beside plain.py: `python benchmarks/sweeps.py`.
 
-Every command starts in an empty folder with an empty cache, W&B offline and no early stop.
+Every command starts in an empty folder with an empty cache and W&B offline. Only `find` stops runs
+early, as it does by default.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import psutil
 PLAIN = [sys.executable, str(Path(__file__).with_name("plain.py").resolve())]
 MINRANK = [sys.executable, "-m", "minrank", "train", "trainer.early_stop=false", "out=out"]
 MINRANK += ["trainer.accelerator=cpu"]
+FIND = [sys.executable, "-m", "minrank", "find", "out=out", "trainer.accelerator=cpu"]
 
 
 @dataclass
@@ -71,8 +73,11 @@ def _phases(out: Path, started: float, ended: float) -> dict[str, float]:
     return {name: end - start for (name, end), start in zip(marks.items(), starts, strict=False)}
 
 
-def compare(title: str, arguments: list[str], repeats: int) -> None:
-    pairs = [(measure(PLAIN + arguments), measure(MINRANK + arguments)) for _ in range(repeats)]
+def compare(
+    title: str, arguments: list[str], repeats: int, command: list[str] | None = None
+) -> None:
+    command = command or MINRANK + arguments
+    pairs = [(measure(PLAIN + arguments), measure(command)) for _ in range(repeats)]
     plain, ours = (statistics.median(c.seconds for c in side) for side in zip(*pairs, strict=True))
     print(f"{title}: plain {plain:.1f} s, minrank {ours:.1f} s, {plain / ours:.2f}x as fast")
     print("  " + ", ".join(f"{name} {s:.1f} s" for name, s in pairs[-1][1].phases.items()))
@@ -94,3 +99,9 @@ if __name__ == "__main__":
     compare("1 run", [], repeats)
     compare("4 ranks x 8 seeds", grid(8), repeats)
     scaling()
+    compare(
+        "find, against 16 ranks x 3 seeds",
+        ["-m", "rank=range(1,17)", "seed=range(3)"],
+        repeats,
+        FIND,
+    )

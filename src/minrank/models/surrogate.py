@@ -1,6 +1,5 @@
 """The paper's surrogate for attention: a mixer that does not depend on the input."""
 
-
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn

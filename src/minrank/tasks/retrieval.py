@@ -27,7 +27,7 @@ class Retrieval(Task):
 
     # A model with no positions has the same loss on every pairing.
     batch_size = 1
-    lr = 0.1
+    lr = 0.3
 
     def __init__(
         self, *, num_keys: Count = 80, target_loss: Positive = 0.01, seed: Seed = 0

@@ -1,0 +1,3 @@
+# Softmax attention with the usual scaling
+_target_: scaled_attention.ScaledAttention
+temperature: 1.0  # divides the scores
