@@ -30,6 +30,7 @@ def verdict(losses, **criterion):
             criterion=asdict(minrank.Criterion(**criterion)),
             signature=None,
             bound=None,
+            spectrum=None,
             resumed_from=0,
             device="cpu",
             versions={},
@@ -104,7 +105,7 @@ def test_the_page_holds_valid_charts_that_draw():
         json.loads(text)
         for text in re.findall(r'<script type="application/json">(.*?)</script>', page)
     ]
-    assert len(specs) == 6
+    assert len(specs) == 7
     assert not re.search(
         r'<(script|link|img)[^>]* (src|href)="(?!data:)', page.replace(vega.bundle(), "")
     )

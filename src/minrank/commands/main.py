@@ -19,6 +19,7 @@ COMMANDS = {
     "verify": "check a certificate in exact arithmetic",
     "reproduce": "run the papers' claims, and report which hold",
     "report": "rebuild a sweep's table and report; upload its offline runs to W&B",
+    "dashboard": "browse all results under a folder, on a local page",
 }
 
 

@@ -61,6 +61,8 @@ def main(arguments: Sequence[str]) -> int:
     if len(points) > 1:
         raise MinrankError("predict takes one task, not a sweep. Give each key a single value.")
     vega.prefetch()
+    from minrank.reports.gallery import cell
+    from minrank.reports.prediction import prediction_contents
     from minrank.studies import prediction
     from minrank.sweeps.plan import plan_task
 
@@ -72,14 +74,13 @@ def main(arguments: Sequence[str]) -> int:
         value=prediction.read_value(keys.value, task.signature.input_size) if keys.value else None,
         method=keys.method,
     )
-    if found.families:
-        print(*aligned(prediction.family_table(found)), "", sep="\n")
+    tables = prediction_contents(asdict(found))[1]
+    if "spectrum" in tables:
+        del tables["spectrum"][1 + (found.predicted_rank or 0) + _SHOWN_PAST_THE_RANK :]
+    for rows in tables.values():
+        print(*aligned([[cell(value) for value in row] for row in rows]), "", sep="\n")
     if found.noise_level:
-        shown = 1 + (found.predicted_rank or 0) + _SHOWN_PAST_THE_RANK
-        print(*aligned(prediction.spectrum_table(found)[:shown]), sep="\n")
-        print(f"The noise level is {found.noise_level:.3g}.\n")
-    if others := [f"{k} {v:.3g}" for k, v in found.baselines.items() if v is not None]:
-        print(f"Other estimates: {', '.join(others)}.")
+        print(f"The noise level is {found.noise_level:.3g}.")
     print(found.sentence)
     folder = OutFolder.create(Path(keys.out) if keys.out else None, "predict", "prediction")
     own = {k: v for k, v in asdict(keys).items() if v is not None and k not in ("out", "logger")}

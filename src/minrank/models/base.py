@@ -61,9 +61,14 @@ class Model(LightningModule):
         n, widths = self.signature.seq_len, self.signature.input_size + self.signature.output_size
         return 4 * n * (n + self.rank + widths)
 
+    def spectrum(self) -> Float[Tensor, "heads k"] | None:
+        """Return the singular values of each head's kernel, if the model has one."""
+        return None
+
     def diagnostics(self, x: Tensor) -> dict[str, float]:
         """Return measurements of the model itself, given a few held-out inputs."""
-        return {}
+        spectrum = self.spectrum()
+        return {} if spectrum is None else rank_measures(spectrum[None])
 
     def training_step(self, batch: Split, batch_idx: int) -> Tensor:
         return self.task.objective(self(batch["x"]), batch, self.progress)

@@ -137,17 +137,19 @@ class Network(Model):
         )
         return 4 * n * (len(self.mixers) * layer + outputs)
 
+    def spectrum(self) -> Float[Tensor, "heads k"]:
+        return torch.cat([m.kernel_spectrum() for m in self.mixers if isinstance(m, Mixer)])
+
     def diagnostics(self, x: Tensor) -> dict[str, float]:
         """The ranks of the kernel and of the realised mixer, the largest of any head."""
         n = self.signature.seq_len
         encoded, mask = self.encoder(x[: max(1, _SCORES_DIAGNOSED // n**2)])
-        kernels, realised = [], []
+        realised = []
         for mixer, (_, seen) in zip(self.mixers, self._stream(encoded, mask), strict=True):
             assert isinstance(mixer, Mixer)
-            kernels.append(mixer.kernel_spectrum())
             if n <= _LONGEST_DIAGNOSED:
                 realised.append(torch.linalg.svdvals(mixer.matrix(seen, mask).cpu().nan_to_num()))
-        measured = rank_measures(torch.cat(kernels)[None])
+        measured = super().diagnostics(x)
         return measured | (rank_measures(torch.cat(realised, dim=1), "mixer_") if realised else {})
 
     def _stream(self, h: Tensor, mask: Mask) -> Iterator[tuple[Tensor, Tensor]]:

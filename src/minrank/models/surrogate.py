@@ -58,10 +58,12 @@ class Surrogate(Model):
     def full_rank(self) -> int:
         return self.signature.seq_len
 
+    def spectrum(self) -> Float[Tensor, "1 k"]:
+        factors = (factor.detach().cpu().double() for factor in (self.left, self.right))
+        return factored_singular_values(*factors)[None]
+
     def diagnostics(self, x: Tensor) -> dict[str, float]:
         """A is both the kernel and the realised mixer."""
-        spectrum = factored_singular_values(self.left.cpu().double(), self.right.cpu().double())
-        measured = rank_measures(spectrum[None, None]) | rank_measures(
-            spectrum[None, None], "mixer_"
-        )
+        spectrum = self.spectrum()
+        measured = rank_measures(spectrum[None]) | rank_measures(spectrum[None], "mixer_")
         return measured | {"nuclear_norm": spectrum.sum().item()}

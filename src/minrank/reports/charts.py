@@ -56,7 +56,7 @@ def rank_curve(verdicts: Sequence[Verdict]) -> Spec:
         if row.limit
     ]
     values = [*(p[key] for p in points for key in ("low", "high")), *(p["limit"] for p in limits)]
-    scale = _scale([*values, *targets])
+    scale = scale_for([*values, *targets])
     base = alt.Chart(alt.NamedData("points")).encode(
         x=alt.X("rank:Q", title="rank")
         .scale(
@@ -68,7 +68,7 @@ def rank_curve(verdicts: Sequence[Verdict]) -> Spec:
         )
         .axis(values=ranks, format="d", labelOverlap=True)
     )
-    if len(verdicts) > 1:
+    if len(verdicts) > 1 or "sweep" in verdicts[0].settings:
         names = [describe(verdict.settings) for verdict in verdicts]
         base = base.encode(
             color=alt.Color("setting:N", title=None, sort=names).legend(labelLimit=420)
@@ -107,7 +107,7 @@ def rank_curve(verdicts: Sequence[Verdict]) -> Spec:
         layers.append(
             mark.mark_text(color=_PROVED, align="right", dx=-4).encode(y=alt.value(10), text=label)
         )
-    return _finish(layers, "Rank curve", subtitle, points)
+    return finish(layers, "Rank curve", subtitle, points)
 
 
 def needed_curve(verdicts: Sequence[Verdict], key: str) -> Spec:
@@ -116,7 +116,7 @@ def needed_curve(verdicts: Sequence[Verdict], key: str) -> Spec:
         {
             key: verdict.settings[key],
             "rank": rank,
-            "series": f"{how} {_other_settings(verdict, key)}".strip(),
+            "series": f"{how} {other_settings(verdict, key)}".strip(),
         }
         for verdict in verdicts
         for how, rank in (
@@ -131,7 +131,7 @@ def needed_curve(verdicts: Sequence[Verdict], key: str) -> Spec:
     )
 
 
-def _other_settings(verdict: Verdict, key: str) -> str:
+def other_settings(verdict: Verdict, key: str) -> str:
     return describe({name: value for name, value in verdict.settings.items() if name != key})
 
 
@@ -149,11 +149,11 @@ def figure(layout: Figure, rows: Sequence[Mapping[str, Any]]) -> Spec:
         ticks: dict[str, Any] = (
             {"values": sorted(xs), "labelOverlap": True} if len(xs) <= 16 else {}
         )
-        x = x.scale(**_scale(xs, spread=30)).axis(format="~g", **ticks)
+        x = x.scale(**scale_for(xs, spread=30)).axis(format="~g", **ticks)
     else:
         x = x.sort(xs).axis(labelAngle=0 if len(xs) <= 5 else -30, labelLimit=200)
     y = alt.Y("y:Q", title=layout.y.replace("_", " "))
-    y = y.scale(**_scale([point["y"] for point in points], spread=30)).axis(
+    y = y.scale(**scale_for([point["y"] for point in points], spread=30)).axis(
         format=".3~g", tickCount=5
     )
     base = alt.Chart(alt.NamedData("points")).encode(x=x)
@@ -168,7 +168,7 @@ def figure(layout: Figure, rows: Sequence[Mapping[str, Any]]) -> Spec:
         y=y, tooltip=["series:N", "x:N", alt.Tooltip("y:Q", format=".4~g")]
     )
     middle = base.mark_line() if numeric else base.mark_tick(thickness=2)
-    return _finish(
+    return finish(
         [middle.encode(y=y.aggregate("median")), dots], layout.title, layout.subtitle, points
     )
 
@@ -198,7 +198,7 @@ def training_curves(runs: Sequence[Run], verdict: Verdict) -> Spec:
         .encode(
             x=alt.X("step:Q", title="step"),
             y=alt.Y("value:Q", title=metric_name(verdict.metric))
-            .scale(**_scale([*(point["value"] for point in points), *targets]))
+            .scale(**scale_for([*(point["value"] for point in points), *targets]))
             .axis(format=".3~g", tickCount=5),
             color=alt.Color("rank:O").scale(scheme=alt.SchemeParams("viridis", extent=[0, 0.9])),
             detail="run:N",
@@ -206,10 +206,10 @@ def training_curves(runs: Sequence[Run], verdict: Verdict) -> Spec:
         )
     )
     layers = [lines, *_target_line(targets, verdict.relative)]
-    return _finish(layers, "Training curves", "on held-out data, a line for each run", points)
+    return finish(layers, "Training curves", "on held-out data, a line for each run", points)
 
 
-def _scale(values: Sequence[Any], spread: float = 10) -> dict[str, Any]:
+def scale_for(values: Sequence[Any], spread: float = 10) -> dict[str, Any]:
     if values and min(values) > 0 and max(values) > spread * min(values):
         return {"type": "log", "nice": False, "padding": 14}
     return {"zero": False, "padding": 14}
@@ -226,7 +226,7 @@ def _target_line(targets: set[float], relative: bool) -> list[Any]:
     ]
 
 
-def _finish(layers: Sequence[Any], title: str, subtitle: str, points: Sequence[Any]) -> Spec:
+def finish(layers: Sequence[Any], title: str, subtitle: str, points: Sequence[Any]) -> Spec:
     chart = alt.layer(*layers).properties(
         width=_WIDTH, height=_HEIGHT, title=alt.Title(title, subtitle=subtitle, anchor="start")
     )

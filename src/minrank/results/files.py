@@ -70,14 +70,18 @@ def check_format(path: Path, contents: object) -> dict[str, Any]:
 
 
 def write_csv(path: Path, rows: Iterable[Mapping[str, Any]], first: Sequence[str] = ()) -> None:
-    """Write the columns `first`, then every other key of the rows, then `format`."""
+    write_atomic(path, csv_text(rows, first))
+
+
+def csv_text(rows: Iterable[Mapping[str, Any]], first: Sequence[str] = ()) -> str:
+    """Return the columns `first`, then every other key of the rows, then `format`."""
     rows = list(rows)
     columns = list(dict.fromkeys([*first, *(key for row in rows for key in row)]))
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow([*map(_cell, columns), "format"])
     writer.writerows([*(_cell(row.get(column)) for column in columns), FORMAT] for row in rows)
-    write_atomic(path, text.getvalue())
+    return text.getvalue()
 
 
 def _cell(value: Any) -> str:

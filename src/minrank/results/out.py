@@ -1,9 +1,10 @@
 """The `out` folder of a command."""
 
 import itertools
+import os
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -32,7 +33,8 @@ class Contents:
 class OutFolder:
     """Holds every run that any command put there. Tables and pages are derived from those."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, follow_links: bool = True) -> None:
+        self.follow_links = follow_links
         self.path = path.expanduser().absolute()
         self.manifest = self.path / "minrank.json"
         self.table = self.path / "results.csv"
@@ -65,8 +67,9 @@ class OutFolder:
         return folder
 
     @classmethod
-    def open(cls, out: Path) -> "OutFolder":
-        folder = cls(out)
+    def open(cls, out: Path, follow_links: bool = True) -> "OutFolder":
+        folder = cls(out, follow_links)
+        folder._refuse_links(folder.path)
         if not folder.manifest.is_file():
             raise MinrankError(
                 f"{out} has no minrank.json. Give the folder that a command used as out."
@@ -91,6 +94,15 @@ class OutFolder:
         finally:
             lock.release()
 
+    def is_locked(self) -> bool:
+        """Whether a command is working here now."""
+        file = self.path / ".lock"
+        try:
+            with FileLock(file, timeout=0) if file.exists() else nullcontext():
+                return False
+        except OSError as error:
+            return isinstance(error, Timeout)
+
     def read_manifest(self) -> dict[str, Any]:
         manifest = read_json(self.manifest)
         if not {"id", "name", "kind", "wandb"} <= manifest.keys():
@@ -113,13 +125,29 @@ class OutFolder:
         for path in sorted((self.path / "runs").glob("*/")):
             folder = RunFolder(path)
             try:
+                self._refuse_links(path)
                 if run := folder.read_result():
                     contents.runs.append(run)
                 elif folder.config.exists():
                     contents.pending.append(folder.read_spec())
-            except DamagedFile as error:
+            except MinrankError as error:
                 contents.damaged.append(str(error))
         return contents
+
+    def read_run(self, run_id: str) -> Run:
+        folder = self.run(run_id)
+        if not run_id.isalnum() or not folder.result.exists():
+            raise MinrankError(f"There is no finished run {run_id} in {self.path.name}.")
+        self._refuse_links(folder.path)
+        run = folder.read_result()
+        assert run is not None
+        return run
+
+    def _refuse_links(self, folder: Path) -> None:
+        if not self.follow_links:
+            with os.scandir(folder) as entries:
+                if folder.is_symlink() or any(entry.is_symlink() for entry in entries):
+                    raise DamagedFile(folder, "it is or holds a link, which is not followed")
 
 
 def new_folder_name(name: str) -> Path:

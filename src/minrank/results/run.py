@@ -48,6 +48,8 @@ class Run:
     """The task's criterion and signature. None if the run failed before it had a task."""
     bound: dict[str, Any] | None
     """What the task proves about this model, with no training."""
+    spectrum: list[list[float]] | None
+    """The singular values of each head's learned kernel."""
     resumed_from: int
     device: str
     versions: dict[str, str]

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from minrank.errors import MinrankError
 from minrank.estimators.predict import Mixer, Prediction, check_size, estimate
-from minrank.reports.charts import Figure, figure
-from minrank.reports.page import cell, render
+from minrank.reports.page import render
+from minrank.reports.prediction import prediction_contents
 from minrank.results.files import write_atomic, write_json
 from minrank.results.out import OutFolder
 from minrank.results.provenance import provenance
@@ -84,38 +84,16 @@ def read_value(source: str, width: int) -> Tensor:
     return read_arrays(Path(source).expanduser(), required=["V"], optional=[])["V"]
 
 
-def spectrum_table(found: Prediction) -> list[list[str]]:
-    rows = [["direction", "singular value", "times the noise level"]]
-    for index, value in enumerate(found.singular_values, start=1):
-        rows.append([str(index), f"{value:.3g}", f"{value / (found.noise_level or 1):.3g}"])
-    return rows
-
-
-def family_table(found: Prediction) -> list[list[str]]:
-    return [["family tried", "share of Y left", "outcome"]] + [
-        ["causal " * f["causal"] + f["mixer"], f"{f['unexplained']:.3g}", f["objection"] or "fits"]
-        for f in found.families
-    ]
-
-
 def store_prediction(found: Prediction, settings: dict[str, Any], folder: OutFolder) -> None:
     folder.write_manifest("prediction")
     stored = {"kind": "prediction", "complete": True, **asdict(found), "settings": settings}
     write_json(folder.summary, stored | provenance())
-    rows = [
-        {"direction": index, "singular_value": value, "series": name}
-        for index, own in enumerate(found.singular_values, start=1)
-        for name, value in (("fitted kernel", own), ("noise level", found.noise_level))
-    ]
-    layout = Figure(
-        title="Spectrum against noise", x="direction", y="singular_value", series="series"
-    )
+    charts, tables = prediction_contents(stored)
     page = render(
         "prediction.html",
         title=folder.path.name,
         sentence=found.sentence,
-        spectrum=[figure(layout, rows)] if rows else [],
-        families=family_table(found),
-        baselines=[["other estimate", "rank"], *([k, cell(v)] for k, v in found.baselines.items())],
+        charts=charts,
+        tables=tables,
     )
     write_atomic(folder.report, page)

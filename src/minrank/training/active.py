@@ -154,6 +154,7 @@ class ActiveRun:
     def _finish(self, status: Status, cause: str | None) -> None:
         last = self.history[-1] if status != "failed" else {}
         value = last[self.criterion.metric] if status == "ok" else float("nan")
+        spectrum = self.model.spectrum() if status == "ok" else None
         store_result(
             self.spec,
             self.sweep,
@@ -166,6 +167,7 @@ class ActiveRun:
             criterion=asdict(self.criterion),
             signature=asdict(self.signature),
             bound=None if (bound := self.task.bound(self.model.traits)) is None else asdict(bound),
+            spectrum=None if spectrum is None else spectrum.tolist(),
             resumed_from=self.resumed_from,
             device=str(self.device),
         )
@@ -200,6 +202,7 @@ def store_failure(spec: RunSpec, sweep: OutFolder, emit: Emit, cause: str) -> No
         criterion=None,
         signature=None,
         bound=None,
+        spectrum=None,
         resumed_from=0,
         device="",
     )

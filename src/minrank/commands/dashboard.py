@@ -1,0 +1,59 @@
+"""minrank dashboard [DIR] [port=N]
+
+Browse every sweep, search and audit under DIR (by default outputs) on a local page. It needs no
+network and listens only on 127.0.0.1. From a cluster: ssh -L 8765:127.0.0.1:8765 HOST
+
+keys:
+  port=8765   0 takes any free port
+
+example:
+  minrank dashboard outputs port=8000
+"""
+
+import logging
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+from werkzeug.serving import make_server
+
+from minrank.commands.flags import Flags
+from minrank.commands.keys import read_keys
+from minrank.dashboard.app import make_app
+from minrank.errors import MinrankError
+from minrank.reports import vega
+
+_HOST = "127.0.0.1"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Keys:
+    port: Annotated[int, Field(ge=0, le=65535)] = 8765
+
+
+def main(arguments: Sequence[str]) -> int:
+    flags = Flags("dashboard").read(arguments)
+    if flags.help:
+        print(f"usage: {__doc__}")
+        return 0
+    folders = [a for a in flags.arguments if "=" not in a or Path(a).is_dir()]
+    port = read_keys([a for a in flags.arguments if a not in folders], _Keys).port
+    if len(folders) > 1:
+        raise MinrankError("Give one folder. The dashboard lists everything under it.")
+    root = Path(folders[0] if folders else "outputs").expanduser()
+    app = make_app(root)
+    try:
+        listener = socket.create_server((_HOST, port))
+    except OSError as error:
+        raise MinrankError(
+            f"Port {port} is in use or not allowed. Choose another with port=N."
+        ) from error
+    vega.prefetch()
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    with listener:
+        print(f"Showing {root} at http://{_HOST}:{listener.getsockname()[1]}/ (Ctrl-C stops it)")
+        make_server(_HOST, port, app, threaded=True, fd=listener.fileno()).serve_forever()
+    return 0

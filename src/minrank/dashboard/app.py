@@ -1,0 +1,164 @@
+"""The dashboard's pages. A request names results by `in`, and a run by `run`."""
+
+import sys
+from pathlib import Path
+from typing import Any, get_args
+
+from flask import Flask, Response, jsonify, request, url_for
+
+from minrank.dashboard.library import WITH_RUNS, Library
+from minrank.errors import MinrankError
+from minrank.reports import gallery, vega
+from minrank.reports.export import FigureFormat, TableFormat, export_figure, export_table
+from minrank.reports.page import sweep_contents, templates
+from minrank.reports.stored import contents_of
+from minrank.results.files import read_json
+from minrank.results.run import Run
+
+_TYPES = {
+    "pdf": "application/pdf",
+    "svg": "image/svg+xml",
+    "png": "image/png",
+    "csv": "text/csv",
+    "tex": "application/x-tex",
+}
+# Vega compiles expressions, and stored reports hold their scripts inline. Nothing may load from elsewhere.
+_POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; frame-ancestors 'none'"
+
+
+def make_app(root: Path) -> Flask:
+    library, app = Library(root), Flask(__name__)
+    # Otherwise a web page could reach the dashboard by pointing its own name at loopback.
+    app.config["TRUSTED_HOSTS"] = ["127.0.0.1", "localhost"]
+
+    def page(template: str, **values: Any) -> str:
+        asked = {key: request.args.getlist(key) for key in ("in", "run")}
+        shared = {"url_for": url_for, "asked": asked, "running": False}
+        return templates("minrank.dashboard").get_template(template).render(shared | values)
+
+    def asked_run() -> Run:
+        return library.folder(request.args["in"]).read_run(request.args["run"])
+
+    def asked_contents() -> tuple[gallery.Charts, dict[str, gallery.Table]]:
+        names = request.args.getlist("in")
+        if "run" in request.args:
+            return gallery.run_charts(asked_run()), {}
+        if "compare" in request.args:
+            return gallery.comparison_charts({name: library.sweep(name) for name in names}), {}
+        return contents_of(library.folder(request.args["in"]))
+
+    @app.get("/")
+    def index() -> str:
+        entries = library.entries()
+        running = any(entry.state == "running" for entry in entries)
+        return page(
+            "index.html",
+            title=library.root.name,
+            entries=entries,
+            comparable=WITH_RUNS,
+            running=running,
+        )
+
+    @app.get("/results")
+    def results() -> str:
+        name = request.args["in"]
+        folder = library.folder(name)
+        if folder.read_manifest()["kind"] in WITH_RUNS:
+            contents = sweep_contents(library.sweep(name))
+            return page(
+                "results.html", most_charted=sys.maxsize, running=folder.is_locked(), **contents
+            )
+        charts, tables = contents_of(folder)
+        summary = read_json(folder.summary) if folder.summary.exists() else {}
+        return page(
+            "other.html",
+            title=folder.path.name,
+            sentence=summary.get("sentence", "It has not finished."),
+            charts=charts,
+            tables=tables,
+            has_report=folder.report.exists(),
+            running=folder.is_locked(),
+        )
+
+    @app.get("/run")
+    def run() -> str:
+        found = asked_run()
+        facts = {
+            key: getattr(found, key)
+            for key in ("status", "cause", "solved", "steps", "device", "commit")
+        }
+        return page(
+            "run.html",
+            title=f"Run {found.run_id}",
+            run=found,
+            charts=gallery.run_charts(found),
+            result=[
+                ["result", "value"],
+                *([k, v] for k, v in (facts | found.metrics).items() if v is not None),
+            ],
+            config=[
+                ["setting", "value"],
+                *([k, v] for k, v in found.settings.items() if v is not None),
+            ],
+        )
+
+    @app.get("/compare")
+    def compare() -> str:
+        sweeps = {name: library.sweep(name) for name in request.args.getlist("in")}
+        if not sweeps:
+            raise MinrankError("Tick the sweeps to compare first.")
+        rows = [
+            {"sweep": name} | row
+            for name, sweep in sweeps.items()
+            for row in gallery.answers(sweep)
+        ]
+        return page(
+            "compare.html",
+            title="Comparison",
+            charts=gallery.comparison_charts(sweeps),
+            answers=gallery.as_table(rows),
+        )
+
+    @app.get("/export/<name>.<kind>")
+    def export(name: str, kind: Any) -> Response:
+        charts, tables = asked_contents()
+        if name in charts and kind == "json":
+            return jsonify(charts[name]())
+        if name in charts and kind in get_args(FigureFormat):
+            contents: bytes | str = export_figure(charts[name](), kind)
+        elif name in tables and kind in get_args(TableFormat):
+            contents = export_table(tables[name], kind)
+        else:
+            raise MinrankError(f"There is no {name}.{kind} here.")
+        return Response(
+            contents, mimetype=_TYPES[kind], headers={"Content-Disposition": "attachment"}
+        )
+
+    @app.get("/report")
+    def report() -> Response:
+        file = library.folder(request.args["in"]).report
+        if not file.is_file():
+            raise MinrankError("These results have no report.html.")
+        # The sandbox keeps a stored page's scripts away from the rest of the folder.
+        policy = f"{_POLICY}; sandbox allow-scripts allow-downloads"
+        return Response(
+            file.read_bytes(), mimetype="text/html", headers={"Content-Security-Policy": policy}
+        )
+
+    @app.get("/vega.js")
+    def script() -> Response:
+        return Response(
+            vega.bundle(), mimetype="text/javascript", headers={"Cache-Control": "max-age=3600"}
+        )
+
+    @app.errorhandler(MinrankError)
+    def refuse(error: MinrankError) -> tuple[str, int]:
+        return page("error.html", title="Not available", message=str(error)), 404
+
+    @app.after_request
+    def confine(response: Response) -> Response:
+        response.headers.setdefault("Content-Security-Policy", _POLICY)
+        response.headers["X-Content-Type-Options"] = "nosniff"
+        return response
+
+    return app

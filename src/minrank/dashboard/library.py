@@ -1,0 +1,116 @@
+"""Finds and reads the results under one folder, and nothing outside it."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from minrank.errors import MinrankError
+from minrank.reports.labels import describe
+from minrank.reports.sweep import Sweep, read_sweep
+from minrank.reports.tables import shared_settings
+from minrank.results.files import read_json
+from minrank.results.out import OutFolder
+
+WITH_RUNS = ("sweep", "search")
+_OWN_FOLDERS = ("runs", "wandb", "slurm", "figures", "tables")
+_MOST_VERDICTS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    name: str
+    kind: str = ""
+    created: str = ""
+    state: str
+    about: str = ""
+    runs: int | None = None
+    verdicts: list[str]
+
+
+class Library:
+    def __init__(self, root: Path) -> None:
+        if not root.is_dir():
+            raise MinrankError(
+                f"{root} is not a folder. Give one that holds results, such as outputs."
+            )
+        self.root = root.resolve()
+
+    def entries(self) -> list[Entry]:
+        return sorted(
+            map(self._entry, self._names()), key=lambda entry: entry.created, reverse=True
+        )
+
+    def folder(self, name: str) -> OutFolder:
+        """A link could lead anywhere, so none is followed."""
+        path = Path(os.path.normpath(self.root / name))
+        try:
+            inside = (
+                path.is_relative_to(self.root)
+                and path.resolve() == path
+                and (path / "minrank.json").exists()
+            )
+        except (OSError, ValueError, RuntimeError):
+            inside = False
+        if not inside:
+            raise MinrankError(f"There are no results named {name} in this folder.")
+        return OutFolder.open(path, follow_links=False)
+
+    def sweep(self, name: str) -> Sweep:
+        return read_sweep(self.folder(name))
+
+    def _names(self) -> Iterator[str]:
+        for parent, folders, files in os.walk(self.root):
+            is_result = "minrank.json" in files
+            folders[:] = [
+                f
+                for f in folders
+                if not f.startswith(".") and not (is_result and f in _OWN_FOLDERS)
+            ]
+            if is_result:
+                yield Path(parent).relative_to(self.root).as_posix()
+
+    def _entry(self, name: str) -> Entry:
+        try:
+            folder = self.folder(name)
+            manifest, running = folder.read_manifest(), folder.is_locked()
+            about, runs, flawed = "", None, False
+            if manifest["kind"] in WITH_RUNS:
+                sweep = read_sweep(folder)
+                shared = shared_settings(sweep)
+                about = describe({key: shared[key] for key in ("model", "task") if key in shared})
+                verdicts = [
+                    f"{describe(v.settings)}: {v.sentence}".removeprefix(": ")
+                    for v in sweep.verdicts
+                ]
+                runs, complete = len(sweep.runs), sweep.complete
+                flawed = bool(sweep.damaged) or any(
+                    r.status == "failed" or r.beats_its_bound for r in sweep.runs
+                )
+            else:
+                summary = read_json(folder.summary) if folder.summary.exists() else {}
+                verdicts, complete = (
+                    [str(summary.get("sentence", ""))],
+                    bool(summary.get("complete")),
+                )
+        except MinrankError as error:
+            return Entry(name=name, state="unreadable", verdicts=[str(error)])
+        if len(verdicts) > _MOST_VERDICTS:
+            verdicts[_MOST_VERDICTS - 1 :] = [
+                f"... and {len(verdicts) - _MOST_VERDICTS + 1} more verdicts."
+            ]
+        return Entry(
+            name=name,
+            kind=str(manifest["kind"]),
+            created=str(manifest.get("created", ""))[:19].replace("T", " "),
+            state="running"
+            if running
+            else "has problems"
+            if flawed
+            else "finished"
+            if complete
+            else "unfinished",
+            about=about,
+            runs=runs,
+            verdicts=verdicts,
+        )

@@ -1,0 +1,57 @@
+"""Rank against a size such as seq_len or bits, with the solved frontier and the proven bound."""
+
+from collections.abc import Sequence
+
+import altair as alt
+
+from minrank.reports.charts import Spec, finish, scale_for
+from minrank.reports.verdict import Verdict, metric_name
+
+
+def heat_map(verdicts: Sequence[Verdict], key: str, subtitle: str) -> Spec:
+    """The verdicts differ only in `key`."""
+    cells = [
+        {
+            key: v.settings[key],
+            "rank": row.rank,
+            "median": row.median,
+            "solved": f"{row.solved}/{row.runs}",
+        }
+        for v in verdicts
+        for row in v.ranks
+        if row.ok
+    ]
+    edges = [
+        {key: v.settings[key], "rank": rank, "line": line}
+        for v in verdicts
+        for line, rank in (
+            ("smallest solved", v.smallest_solving_rank),
+            ("proved lower bound", v.proven_lower_bound),
+        )
+        if rank
+    ]
+    ranks = sorted({point["rank"] for point in cells + edges}, reverse=True)
+    x, y = (
+        alt.X(f"{key}:O", title=key).axis(labelAngle=0),
+        alt.Y("rank:O", title="rank").scale(domain=ranks),
+    )
+    shade = alt.Color("median:Q", title=metric_name(verdicts[0].metric)).legend(format=".2~g")
+    kind = scale_for([cell["median"] for cell in cells]).get("type", "linear")
+    shade = shade.scale(type=kind, range=["#f7fbff", "#6baed6"], reverse=verdicts[0].maximize)
+    grid = alt.Chart(alt.NamedData("points")).encode(x=x, y=y)
+    stroke = alt.Stroke("line:N", title=None).scale(
+        domain=["smallest solved", "proved lower bound"], range=["#c0392b", "#2e7d32"]
+    )
+    layers = [
+        grid.mark_rect(stroke="white").encode(
+            color=shade, tooltip=[alt.Tooltip("median:Q", format=".3~g"), "solved:N"]
+        ),
+        grid.mark_text(dx=24, fontSize=10).encode(text="solved:N"),
+        alt.Chart(alt.InlineData(edges)).mark_line(strokeWidth=2.5).encode(x=x, y=y, stroke=stroke),
+        alt.Chart(alt.InlineData(edges))
+        .mark_point(strokeWidth=2.5)
+        .encode(x=x, y=y, stroke=stroke),
+    ]
+    return finish(
+        layers, f"Rank against {key}", f"seeds solved in each cell {subtitle}".strip(), cells
+    )

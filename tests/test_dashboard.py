@@ -1,0 +1,183 @@
+import csv
+import io
+import os
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import attention_data, start, sweep
+from playwright.sync_api import expect, sync_playwright
+
+from minrank.dashboard.app import make_app
+from minrank.reports.export import export_table
+from minrank.results.out import OutFolder
+
+MARKUP = "=1+1 <img src=x onerror=alert(1)> & 50%_#"
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("results") / "inside"
+    loose = {"task.tolerance": 0.3}
+    sweep(root / "lengths", 100, rank=[1, 4, 10], grid={"seq_len": [4, 6]}, settings=loose)
+    sweep(root / "nested" / MARKUP, 100, model="linear_qk", rank=[1, 2])
+    broken = sweep(root / "broken", 1, rank=[1, 2, 3])
+    (broken.runs[0].folder / "result.json").write_text("{")
+    (broken.runs[1].folder / "result.json").write_text('{"format": 99}')
+    shutil.copytree(root / "lengths", root.parent / "outside")
+    (root / "link").symlink_to(root.parent / "outside")
+    shutil.copytree(Path(__file__).with_name("stored") / "1", root / "stored")
+    return root
+
+
+@pytest.fixture(scope="module")
+def address(root):
+    process = start("dashboard", root, "port=0")
+    yield re.search(r"http://127\.0\.0\.1:\d+/", process.stdout.readline())[0]
+    process.send_signal(signal.SIGTERM)
+    assert "Traceback" not in process.communicate()[0]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = (
+        shutil.which("chromium")
+        or shutil.which("chromium-browser")
+        or shutil.which("google-chrome")
+    )
+    if not program:
+        assert not os.environ.get("CI"), "CI must install Chromium"
+        pytest.skip("no Chromium here; on Debian: apt-get install chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
+
+
+@pytest.fixture
+def page(browser, address):
+    page, faults = browser.new_page(), []
+    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+    page.on("pageerror", faults.append)
+    page.on("dialog", faults.append)
+    page.on(
+        "request", lambda r: r.url.startswith((address, "data:", "file:")) or faults.append(r.url)
+    )
+    page.goto(address)
+    yield page
+    page.close()
+    assert faults == []
+
+
+def test_list_filter_and_compare(page):
+    rows = page.locator("#entries tbody tr")
+    expect(rows.filter(has_text="lengths")).to_contain_text("seq_len=4: Rank 4 is the smallest")
+    expect(rows.filter(has_text="broken")).to_contain_text("has problems")
+    expect(rows.filter(has_text="link")).to_have_count(0)
+    page.get_by_label("Compare lengths").check()
+    page.get_by_label("Filter").fill("model=linear_qk")
+    expect(rows).to_have_count(2)
+    page.get_by_label(f"Compare nested/{MARKUP}").check()
+    page.get_by_role("button", name="Compare").click()
+    expect(page.locator(".chart [aria-roledescription='line mark']")).to_have_count(3)
+    expect(page.locator(".chart")).to_contain_text(MARKUP)
+    expect(page.locator("img")).to_have_count(0)
+
+
+def test_sort_filter_and_open_a_run(page):
+    page.get_by_role("link", name="lengths").click()
+    expect(page.locator(".chart").nth(1)).to_contain_text("smallest solved")
+    page.get_by_label("Filter runs").fill("rank>=4 seq_len=6")
+    for order in (["4", "10"], ["10", "4"]):
+        page.locator("#runs").get_by_text("rank", exact=True).click()
+        expect(page.locator("#runs td:nth-child(4)")).to_have_text(order)
+    page.locator("#runs a").first.click()
+    expect(page.locator(".verdict")).to_contain_text("rank=10")
+    expect(page.locator(".chart svg")).to_have_count(4)
+    expect(page.locator("body")).to_contain_text("Spectrum of the learned kernel")
+    expect(page.locator("tr", has_text="task.true_rank")).to_contain_text("4")
+
+
+def test_damaged_runs_are_flagged_and_the_rest_shows(page):
+    page.get_by_role("link", name="broken").click()
+    expect(page.locator(".problems")).to_contain_text("is damaged")
+    expect(page.locator(".problems")).to_contain_text("Upgrade minrank")
+    expect(page.locator("#runs tbody tr")).to_have_count(1)
+
+
+@pytest.mark.parametrize("kind", ["search", "prediction", "audit", "certificate"])
+def test_every_kind_opens(page, kind):
+    page.get_by_role("link", name=f"stored/{kind}").click()
+    expect(page.locator(".verdict")).to_contain_text(re.compile("rank", re.IGNORECASE))
+    expect(page.locator(".chart svg").first).to_be_visible()
+
+
+def test_a_report_draws_with_no_server(page, root):
+    page.goto((root / "nested" / MARKUP / "report.html").as_uri())
+    expect(page.locator(".chart > svg")).to_have_count(2)
+    expect(page.locator("h1")).to_have_text(MARKUP)
+
+
+def test_a_running_sweep_is_marked(root):
+    client = make_app(root).test_client()
+    assert "state running" not in client.get("/").text
+    with OutFolder(root / "lengths").locked(print):
+        assert client.get("/").text.count("state running") == 1
+
+
+def test_nothing_outside_the_folder_is_served(root):
+    client = make_app(root).test_client()
+    for name in ("../outside", str(root.parent / "outside"), "link", "lengths/../../outside", "\0"):
+        for route in ("/results", "/report", "/compare", "/export/runs.csv"):
+            assert client.get(route, query_string={"in": name}).status_code == 404
+    run = next((root.parent / "outside/runs").iterdir())
+    assert client.get("/run", query_string={"in": "broken", "run": str(run)}).status_code == 404
+    assert client.get("/", headers={"Host": "elsewhere.example"}).status_code == 400
+    shutil.copytree(root / "lengths", "copy")
+    Path("copy/report.html").unlink()
+    Path("copy/report.html").symlink_to(root.parent / "outside/report.html")
+    assert make_app(Path()).test_client().get("/report?in=copy").status_code == 404
+
+
+def test_exports(root, cli):
+    client = make_app(root).test_client()
+    for kind, magic in (("pdf", b"%PDF"), ("svg", b"<svg"), ("png", b"\x89PNG")):
+        assert client.get(f"/export/heat_map_seq_len_1.{kind}?in=lengths").data.startswith(magic)
+    table = list(csv.DictReader(io.StringIO(client.get("/export/ranks.csv?in=lengths").text)))
+    assert [(row["seq_len"], row["rank"]) for row in table] == [
+        (n, r) for n in "46" for r in ("1", "4", "10")
+    ]
+    for index, name in enumerate((f"{MARKUP}.npz", "plain.npz")):
+        np.savez(name, **dict(zip("XY", attention_data(2, size=20, seed=index), strict=True)))
+        sweep(steps=1, data=name, rank=1)
+    assert cli("report", "out", "export=svg,tex")[0] == 0
+    assert Path("out/figures/rank_curve_1.svg").exists()
+    assert (
+        r"\textless{}img src=x onerror=alert(1)\textgreater{} \& 50\%\_\#"
+        in Path("out/tables/runs.tex").read_text()
+    )
+
+
+def test_formulas_and_commands_stay_text():
+    table = [["name", "value"], ["=1+1", -2.0], [r"[\input{a}^^5c", 3]]
+    assert export_table(table, "csv").splitlines()[1] == "'=1+1,-2.0,1"
+    assert (
+        r"{[}\textbackslash{}input\{a\}\textasciicircum{}\textasciicircum{}5c & 3 \\"
+        in export_table(table, "tex")
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [("absent", "not a folder"), (". port=70000", "65535"), (". prot=1", "port")],
+)
+def test_bad_input(cli, arguments, cause):
+    code, _, err = cli("dashboard", *arguments.split())
+    assert code == 2
+    assert cause in err
+
+
+def test_a_port_in_use_is_named(cli, address):
+    assert "Choose another" in cli("dashboard", ".", f"port={address.split(':')[2].strip('/')}")[2]
