@@ -76,16 +76,17 @@ class FeatureNetwork(Network):
         self.features, self.key_size, self.rolls = features, key_size, rolls
         super().__init__(**options)
 
-    def make_feature_map(self, shape: MixerShape) -> FeatureMap:
-        return FEATURE_MAPS[self.features](
-            FeatureShape(
-                rank=shape.rank,
-                heads=shape.heads,
-                seq_len=self.signature.seq_len,
-                key_size=self.key_size or shape.inputs,
-                rolls=self.rolls,
-            )
+    def feature_shape(self, shape: MixerShape) -> FeatureShape:
+        return FeatureShape(
+            rank=shape.rank,
+            heads=shape.heads,
+            seq_len=self.signature.seq_len,
+            key_size=self.key_size or shape.inputs,
+            rolls=self.rolls,
         )
+
+    def make_feature_map(self, shape: MixerShape) -> FeatureMap:
+        return FEATURE_MAPS[self.features](self.feature_shape(shape))
 
     @property
     def traits(self) -> Traits:

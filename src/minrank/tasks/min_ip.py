@@ -30,6 +30,7 @@ class MinIp(OverlapTask):
     max_steps = 1500
     batch_size = 256
     lr = 0.02
+    gradient_clip = 1.0
 
     def __init__(
         self,

@@ -20,9 +20,10 @@ class Witness(OverlapTask):
     torch.Size([1680, 3, 24])
     """
 
-    max_steps = 1500
+    max_steps = 2000
     batch_size = 256
-    lr = 0.01
+    lr = 0.013
+    gradient_clip = 1.0
 
     def __init__(self, *, seq_len: Count = 3, bits: Count = 24, causal: bool = False) -> None:
         scored = slice(-1, None) if causal else slice(1)
