@@ -12,5 +12,5 @@ hydra:
   sweeper:
     params:
       bits: 4,8,12
-      rank: 1,2,4,8,16,32,64
+      rank: 1,2,4,8,16,32,64,128
       seed: range(3)

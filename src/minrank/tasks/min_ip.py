@@ -15,6 +15,7 @@ from minrank.theory.codes import Words, all_words
 
 _SMALL, _MOST_ENUMERATED = 15, 24
 _POOL_ACCURACY = 0.95
+_LEAST_DRAWS, _MOST_DRAWS, _BITS_DRAWN = 2000, 80_000, 2**22
 # Past this, 2^bits features are no model that anyone could build.
 _MOST_BITS_CONSTRUCTED = 32
 
@@ -39,8 +40,8 @@ class MinIp(OverlapTask):
         bits: Count = 8,
         inputs: Literal["auto", "all", "pools"] = "auto",
         causal: bool = False,
-        draws: Count = 20000,
-        held_out: Share = 0.2,
+        draws: Count | None = None,
+        held_out: Share = 0.1,
         target_accuracy: Annotated[float, Field(gt=0, le=1)] | None = None,
         seed: Seed = 0,
     ) -> None:
@@ -52,7 +53,8 @@ class MinIp(OverlapTask):
                 f"2^{_MOST_ENUMERATED}. Lower seq_len or bits, or use task.inputs=pools."
             )
         self.exhaustive = inputs == "all" or (inputs == "auto" and seq_len * bits <= _SMALL)
-        self.draws, self.held_out, self.seed = draws, held_out, seed
+        self.draws = draws or min(_MOST_DRAWS, max(_LEAST_DRAWS, _BITS_DRAWN // (seq_len * bits)))
+        self.held_out, self.seed = held_out, seed
         self.target_accuracy = target_accuracy or (None if self.exhaustive else _POOL_ACCURACY)
 
     @property

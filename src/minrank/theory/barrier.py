@@ -91,7 +91,7 @@ def quadratic_rank(size: int, spread: Spread, roots: Roots) -> int:
         count * max(abs((t - a) * (t - b)) for t in (0, limit, min(limit, (a + b) / 2))) ** 2
         for limit, count in spread
     )
-    needed = size**2 / (size + stray / ((1 - a) * (1 - b)) ** 2)
+    needed = math.ceil(size**2 / (size + stray / ((1 - a) * (1 - b)) ** 2))
     return bisect_left(range(size), needed, key=lambda rank: math.comb(rank + 2, 2))
 
 
@@ -104,7 +104,7 @@ def search_roots(spread: Spread) -> Roots:
     worst = np.maximum(a * b, np.maximum(*(abs((t - a) * (t - b)) for t in (limit, vertex))))
     stray = ((worst / ((1 - a) * (1 - b))) ** 2) @ count
     first, second = (
-        Fraction(round(grid[index] * _ROOT_DIGITS), _ROOT_DIGITS)
+        Fraction(round(float(grid[index]) * _ROOT_DIGITS), _ROOT_DIGITS)
         for index in np.unravel_index(stray.argmin(), stray.shape)
     )
     return first, second
