@@ -99,7 +99,7 @@ class FeatureNetwork(Network):
         head = 2 * (self.rank + size) + self.causal * (64 + self.rank * (8 + size // 8))
         slopes = self.heads * size if self.readout_kind == "query" else 1
         token = len(self.mixers) * self.heads * head + slopes * self.signature.output_size
-        return 4 * n * token + 2 * len(self.mixers) * self.heads * self.rank * size * (n > 8)
+        return 4 * n * (token + len(self.mixers) * self.heads * self.rank * size // max(n, 16))
 
 
 class KernelAttention(FeatureNetwork):

@@ -18,6 +18,7 @@ Kind = Literal["best", "listed", "existence"]
 
 CANDIDATES = 2**14
 MOST_LISTED_BITS, MOST_WORDS = 256, 40_000
+"""What `minrank verify` accepts."""
 _MOST_ENUMERATED_BITS = 20
 _EVERY_FLOOR_UP_TO, _FURTHER_FLOORS = 64, 24
 _PATIENCE = 2

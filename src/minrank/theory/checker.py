@@ -5,6 +5,7 @@ counts the bits in which words differ.
 """
 
 import json
+from bisect import bisect_left
 from decimal import Decimal
 from fractions import Fraction
 from math import ceil, comb, isqrt
@@ -158,18 +159,16 @@ def _counted_pairs(c: Certificate) -> tuple[int, dict[int, int]]:
 
 def _factor(c: Certificate, gap: int, error: Fraction) -> Fraction:
     """Return how far a key outweighs one `gap` further on, or 0 if nothing is proved."""
-    best = Fraction(0)
-    # The witness has no keys in between, so its gaps cannot be split into steps.
-    for steps in range(1, 2 if c.family == "witness" else gap + 1):
+
+    def chain(steps: int) -> Fraction:
         size, longer = divmod(gap, steps)
         short, long = ((c.seq_len - 2) * (g / (2 * error) - 1) for g in (size, size + 1))
-        if c.seq_len < 3 or short < 1:
-            break
-        product = short ** (steps - longer) * long**longer
-        if product < best:
-            break
-        best = product
-    return best
+        sound = c.seq_len > 2 and short >= 1
+        return short ** (steps - longer) * long**longer if sound else Fraction(0)
+
+    # Any number of steps is sound, but the witness has no keys in between, so it has one step.
+    counts = range(1, 1 if c.family == "witness" else gap)
+    return chain(1 + bisect_left(counts, True, key=lambda k: chain(k + 1) <= chain(k)))
 
 
 def _least_rank(c: Certificate, size: int, pairs: dict[int, int], error: Fraction) -> int:
@@ -185,13 +184,13 @@ def _least_rank(c: Certificate, size: int, pairs: dict[int, int], error: Fractio
 
     # Every shift in [0, 1) gives a true bound. Start at 0, and move to the best one.
     shift = Fraction(0)
-    for passed in range(len(entries)):
-        reach = [(0 if i < passed else limit, n) for i, (limit, n) in enumerate(entries)]
-        weight = sum(n * (1 - limit) for limit, n in reach)
-        level = sum(n * (1 - limit) * limit for limit, n in reach) / weight if weight else 1
-        shift = max(shift, min(Fraction(level), entries[passed][0] / 2))
-        if shift < entries[passed][0] / 2:
+    weight = sum(n * (1 - limit) for limit, n in entries)
+    pull = sum(n * (1 - limit) * limit for limit, n in entries)
+    for limit, n in entries:
+        if weight and pull < weight * limit / 2:
+            shift = max(shift, Fraction(pull) / weight)
             break
+        shift, weight, pull = limit / 2, weight + n * limit, pull - n * (1 - limit) * limit
     rank = bound([max(shift, limit - shift) for limit, _ in entries], 1 - shift)
     if c.roots:
         a, b = c.roots

@@ -16,11 +16,13 @@ ABSENT = -1e30
 
 # Within a chunk, pairs are cheaper than the sketch. Pairs of logarithms cost a number per feature.
 _CHUNK, _LOG_CHUNK = 64, 8
+# Up to this length, the other order of the same two products is faster.
+_SHORT = 8
 
 
 def kernel_sums(q: Features, k: Features, v: Values, causal: bool) -> Values:
     if not causal:
-        return (q @ k.mT) @ v if q.shape[-2] <= _LOG_CHUNK else q @ (k.mT @ v)
+        return (q @ k.mT) @ v if q.shape[-2] <= _SHORT else q @ (k.mT @ v)
     sketch = k.new_zeros(k.shape[-1], v.shape[-1])
     sums = []
     for qs, ks, vs in zip(*(part.split(_CHUNK, -2) for part in (q, k, v)), strict=True):
