@@ -177,8 +177,9 @@ def _read_overlap(
 
 
 @torch.no_grad()
-def _set(layer: nn.Linear, weight: Tensor, bias: Tensor | None = None) -> None:
+def _set(layer: nn.Module, weight: Tensor, bias: Tensor | None = None) -> None:
     """Make the layer give `weight` x + `bias` for the word x. Softmax keys do without a bias."""
+    assert isinstance(layer, nn.Linear)
     layer.weight.copy_(weight / 2)
     if layer.bias is not None:
         layer.bias.copy_(weight.sum(1) / 2 + (0 if bias is None else bias))
