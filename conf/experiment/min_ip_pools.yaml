@@ -7,10 +7,15 @@ defaults:
 task:
   inputs: pools
 
+# Stopping at the target would choose each run's end by the pool that judges it.
+trainer:
+  early_stop: false
+  eval_every: 250
+
 hydra:
   mode: MULTIRUN
   sweeper:
     params:
       bits: 4,8,12
-      rank: 1,2,4,8,16,32,64,128
+      rank: 1,2,4,8,16,32,64
       seed: range(3)

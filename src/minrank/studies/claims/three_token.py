@@ -113,13 +113,7 @@ def pool_transition(lab: Lab) -> Finding:
             }
             for run in kernel.runs + dense.runs
         ],
-        figure=Figure(
-            title="Held-out pools",
-            x="rank",
-            y="exact_accuracy",
-            series="series",
-            subtitle="a run stops once it has reached its target twice",
-        ),
+        figure=Figure(title="Held-out pools", x="rank", y="exact_accuracy", series="series"),
     )
 
 
@@ -139,16 +133,17 @@ def exponential_in_bits(lab: Lab) -> Finding:
 
 
 def exponent_with_length(lab: Lab) -> Finding:
-    lengths, bits = (3, 4, 8, 16, 64, 1024, 2**16), 1024
-    exponents = [math.log2(counted_code(bits, n).proof.rank()) / bits for n in lengths]
+    # The claim is about a limit that is approached in log(length), so lengths are powers of 2.
+    powers, bits = (2, 4, 8, 16, 32, 64, 128, 256), 1024
+    exponents = [math.log2(counted_code(bits, 2**k).proof.rank()) / bits for k in powers]
     return Finding(
         measured=(
             f"At {bits} bits, log2(bound) / bits is {_listed(f'{c:.2f}' for c in exponents)} at "
-            f"lengths {_listed(lengths)}."
+            f"lengths {_listed(f'2^{k}' for k in powers)}."
         ),
         verdict=holds_if(_rising(exponents) and 0.75 < exponents[-1] <= 1),
-        rows=[{"seq_len": n, "exponent": c} for n, c in zip(lengths, exponents, strict=True)],
-        figure=Figure(title="Proved: rank >= 2^(exponent x bits)", x="seq_len", y="exponent"),
+        rows=[{"log2_length": k, "exponent": c} for k, c in zip(powers, exponents, strict=True)],
+        figure=Figure(title="Proved: rank >= 2^(exponent x bits)", x="log2_length", y="exponent"),
     )
 
 
@@ -216,11 +211,13 @@ def _escape(name: str, preset: str, what: str) -> Claim:
 
 
 def _outcomes(sweep: Sweep) -> Iterable[str]:
+    heads = sweep.runs[0].settings["model.heads"]
     for verdict in sweep.verdicts:
         for row in verdict.ranks:
             best = "" if row.low is None else f" (best error {row.low:.2f})"
             name = "".join(f"{value}, " for value in verdict.settings.values())
-            yield f"{name}rank {row.rank} solves it in {row.solved} of {row.runs} seeds{best}"
+            rank = f"{heads} heads of rank {row.rank}" if heads > 1 else f"rank {row.rank}"
+            yield f"{name}{rank}, solved in {row.solved} of {row.runs} seeds{best}"
 
 
 def _errors(series: str, runs: Iterable[Run]) -> list[dict[str, Any]]:
@@ -310,7 +307,8 @@ CLAIMS = [
     _claim(
         exponent_with_length,
         "As sequences lengthen, the rank needed tends toward 2^bits.",
-        "At 1024 bits, log2(bound) / bits rises with each length, passes 3/4, and never passes 1.",
+        "At 1024 bits, log2(bound) / bits rises with each length up to 2^256, passes 3/4, and "
+        "never passes 1.",
     ),
     _claim(
         transcript_bound,
