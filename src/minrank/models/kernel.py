@@ -76,16 +76,17 @@ class FeatureNetwork(Network):
         self.features, self.key_size, self.rolls = features, key_size, rolls
         super().__init__(**options)
 
-    def make_feature_map(self, shape: MixerShape) -> FeatureMap:
-        return FEATURE_MAPS[self.features](
-            FeatureShape(
-                rank=shape.rank,
-                heads=shape.heads,
-                seq_len=self.signature.seq_len,
-                key_size=self.key_size or shape.inputs,
-                rolls=self.rolls,
-            )
+    def feature_shape(self, shape: MixerShape) -> FeatureShape:
+        return FeatureShape(
+            rank=shape.rank,
+            heads=shape.heads,
+            seq_len=self.signature.seq_len,
+            key_size=self.key_size or shape.inputs,
+            rolls=self.rolls,
         )
+
+    def make_feature_map(self, shape: MixerShape) -> FeatureMap:
+        return FEATURE_MAPS[self.features](self.feature_shape(shape))
 
     @property
     def traits(self) -> Traits:
@@ -98,7 +99,7 @@ class FeatureNetwork(Network):
         head = 2 * (self.rank + size) + self.causal * (64 + self.rank * (8 + size // 8))
         slopes = self.heads * size if self.readout_kind == "query" else 1
         token = len(self.mixers) * self.heads * head + slopes * self.signature.output_size
-        return 4 * n * token + 2 * len(self.mixers) * self.heads * self.rank * size * (n > 8)
+        return 4 * n * (token + len(self.mixers) * self.heads * self.rank * size // max(n, 16))
 
 
 class KernelAttention(FeatureNetwork):
