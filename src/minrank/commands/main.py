@@ -14,6 +14,7 @@ from minrank.errors import MinrankError, did_you_mean
 COMMANDS = {
     "train": "train one run, or with -m a sweep, and report the smallest rank that solves the task",
     "reproduce": "run the papers' claims, and report which hold",
+    "audit": "measure the rank of each head of a pretrained model, and what cutting it costs",
     "report": "rebuild a sweep's table and report; upload its offline runs to W&B",
 }
 
