@@ -1,0 +1,126 @@
+"""Predict the next byte of a text."""
+
+import math
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from minrank.errors import MinrankError
+from minrank.limits import Count, Positive, Seed, Share
+from minrank.tasks import corpora
+from minrank.tasks.base import Criterion, Signature, Split, Task
+from minrank.tasks.textfile import TextFile
+
+_BYTES = 256
+_FEWEST_BLOCKS, _SEQUENCES_PER_BLOCK = 10, 8
+_MOST_HELD_OUT = 2**14
+_ENOUGH_SEQUENCES = 2**16
+# The text, its two sides, and the training side again as 32-bit tokens.
+_MEMORY_PER_BYTE = 8
+
+
+class Text(Task):
+    """Tokens are the bytes of the text in UTF-8, so the loss is in nats per byte.
+
+    For example, with `seq_len=4` the text "rank one" gives x = "rank" and y = "ank ". Whole blocks
+    are held out, so no byte of them is trained on.
+    """
+
+    files = ("path",)
+    max_steps = 1000
+    batch_size = 16
+    lr = 0.005
+    gradient_clip = 1.0
+
+    def __init__(
+        self,
+        *,
+        path: str | None = None,
+        corpus: corpora.Corpus | None = None,
+        target_loss: Positive | None = None,
+        tolerance: Positive = 0.02,
+        held_out: Share = 0.1,
+        seed: Seed = 0,
+        seq_len: Count = 64,
+    ) -> None:
+        super().__init__()
+        if (path is None) == (corpus is None):
+            raise MinrankError(
+                "task=text takes exactly one of task.path=FILE and task.corpus=NAME, "
+                "such as task.corpus=python_docs."
+            )
+        self.path, self.corpus, self.seed, self.seq_len = path, corpus, seed, seq_len
+        self.target_loss, self.tolerance, self.held_out = target_loss, tolerance, held_out
+
+    @cached_property
+    def text(self) -> bytes:
+        if self.corpus:
+            return corpora.read_corpus(self.corpus, self.seed)
+        return b"".join(piece.encode() for piece in TextFile.open(Path(str(self.path))).pieces())
+
+    def generate(self) -> tuple[Split, Split]:
+        span = self.seq_len + 1
+        if len(self.text) < _FEWEST_BLOCKS * span:
+            raise MinrankError(
+                f"{self.path or self.corpus} is too short: it has {len(self.text):,} bytes, and "
+                f"seq_len={self.seq_len} needs {_FEWEST_BLOCKS * span:,}. "
+                "Give more text, or lower seq_len."
+            )
+        size = span * min(_SEQUENCES_PER_BLOCK, len(self.text) // (_FEWEST_BLOCKS * span))
+        count = len(self.text) // size
+        blocks = np.frombuffer(self.text, np.uint8, count * size).reshape(count, size)
+        held = max(1, min(round(self.held_out * count), count - 1, _MOST_HELD_OUT // size))
+        order = np.random.default_rng(self.seed).permutation(count)
+        train, held_out = (
+            torch.from_numpy(blocks[np.sort(rows)]).flatten().int()
+            for rows in (order[held:], order[:held])
+        )
+        # Sequences overlap in a short text, so that a byte is not always met at the same position.
+        stride = min(self.seq_len, math.ceil(len(train) / _ENOUGH_SEQUENCES))
+        return _shifted(train.unfold(0, span, stride)), _shifted(held_out.view(-1, span))
+
+    @property
+    def signature(self) -> Signature:
+        _ = self.splits
+        return Signature(
+            seq_len=self.seq_len,
+            input_size=_BYTES,
+            output_size=_BYTES,
+            inputs="tokens",
+            outputs="labels",
+            causal=True,
+        )
+
+    @property
+    def criterion(self) -> Criterion:
+        return Criterion(target=self.target_loss, tolerance=self.tolerance)
+
+    def memory(self) -> int:
+        size = corpora.SIZE
+        with suppress(OSError):
+            size = Path(self.path).stat().st_size if self.path else size
+        logits = 4 * _BYTES * max(_MOST_HELD_OUT, _SEQUENCES_PER_BLOCK * self.seq_len)
+        return _MEMORY_PER_BYTE * size + 3 * logits
+
+    def loss(self, prediction: Tensor, batch: Split) -> Tensor:
+        return cross_entropy(prediction.flatten(0, -2), batch["y"].flatten().long())
+
+    def metrics(self, prediction: Tensor, batch: Split) -> dict[str, float]:
+        accuracy = (prediction.argmax(-1) == batch["y"]).float().mean().item()
+        return {"accuracy": accuracy} | self._yardsticks
+
+    @cached_property
+    def _yardsticks(self) -> dict[str, float]:
+        return {
+            "complexity": corpora.complexity(self.text),
+            "frequency_loss": corpora.frequency_loss(self.text),
+        }
+
+
+def _shifted(sequences: Tensor) -> Split:
+    return {"x": sequences[:, :-1], "y": sequences[:, 1:]}
