@@ -1,10 +1,10 @@
 """minrank report DIR [sync=true]
 
-Rebuild a sweep's results.csv, summary.json and report.html from its runs, print its verdicts, and
-list what is pending or failed. The exit code is 1 if anything is.
+Rebuild the tables, summary.json and report.html of a sweep or an audit from its stored results,
+print its verdicts, and list what is pending or failed. The exit code is 1 if anything is.
 
 keys:
-  sync=false   true uploads the sweep's offline runs to W&B
+  sync=false   true uploads the folder's offline runs to W&B
 
 example:
   minrank report outputs/my-sweep sync=true
@@ -18,6 +18,9 @@ from pathlib import Path
 from minrank.commands.flags import Flags
 from minrank.config.schema import check_value
 from minrank.errors import MinrankError
+from minrank.reports.audit import describe_audit
+from minrank.reports.audit_page import write_audit_reports
+from minrank.results.audit import AuditFolder
 from minrank.results.out import OutFolder
 from minrank.studies.collect import collect
 from minrank.tracking.publisher import Publisher, nearby, sync
@@ -39,13 +42,30 @@ def main(arguments: Sequence[str]) -> int:
     upload = check_value("sync", options[-1] if options else False, bool)
     path = Path(paths[0])
     folder = OutFolder.open(path if path.exists() else Path(paths[0].removeprefix("out=")))
-    sweep = collect(folder)
-    print(f"{sweep}\n\nReport: {nearby(folder.report)}")
+    kind = folder.read_manifest()["kind"]
+    if kind not in _REBUILD:
+        raise MinrankError(
+            f"{paths[0]} holds a {kind}, and `minrank report` rebuilds only sweeps, searches and "
+            "audits. Run the command that made it again, with the same out."
+        )
+    text, sound = _REBUILD[kind](folder)
+    print(f"{text}\n\nReport: {nearby(folder.report)}")
     note = partial(print, file=sys.stderr)
     Publisher(folder, offline=True).finish(note, hint=not upload)
     if upload:
         sync(folder, note)
-    return int(
-        not sweep.complete
-        or any(run.status == "failed" or run.beats_its_bound for run in sweep.runs)
-    )
+    return int(not sound)
+
+
+def _sweep(folder: OutFolder) -> tuple[str, bool]:
+    sweep = collect(folder)
+    faulty = any(run.status == "failed" or run.beats_its_bound for run in sweep.runs)
+    return str(sweep), sweep.complete and not faulty
+
+
+def _audit(folder: OutFolder) -> tuple[str, bool]:
+    audit = write_audit_reports(AuditFolder(folder.path))
+    return describe_audit(audit), audit.complete
+
+
+_REBUILD = {"sweep": _sweep, "search": _sweep, "audit": _audit}

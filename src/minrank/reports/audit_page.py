@@ -1,0 +1,98 @@
+"""Rebuilds an audit's tables, summary and page from its stored files."""
+
+from dataclasses import asdict
+from itertools import groupby
+from statistics import median
+from typing import Any
+
+from minrank.config.schema import show
+from minrank.reports import audit as words
+from minrank.reports.audit_charts import charts_of
+from minrank.reports.page import cell, render
+from minrank.results.audit import Audit, AuditedText, AuditFolder
+from minrank.results.files import write_atomic, write_csv, write_json
+
+
+def write_audit_reports(folder: AuditFolder) -> Audit:
+    audit = folder.read_audit()
+    write_csv(folder.heads, audit.heads, first=("layer", "head", "text"))
+    write_csv(folder.truncation, audit.truncation, first=("method", "rank", "loss", "text"))
+    write_json(
+        folder.summary,
+        {
+            "kind": "audit",
+            "complete": audit.complete,
+            "sentence": words.headline(audit),
+            "model": audit.model,
+            "settings": audit.settings,
+            "texts": [_summary(folder, audit, text) for text in audit.texts],
+            "pending": audit.pending,
+            "versions": audit.versions,
+            "commit": audit.commit,
+        },
+    )
+    write_atomic(folder.report, _page(audit))
+    return audit
+
+
+def _summary(folder: AuditFolder, audit: Audit, text: AuditedText) -> dict[str, Any]:
+    ranks = [f"{name}_{measure}" for name in words.MATRICES for measure in words.MEASURES]
+    return {key: value for key, value in asdict(text).items() if key != "heads"} | {
+        "loss": words.uncut(text)["loss"],
+        "sentence": words.answer(audit, text),
+        "saving": words.saving(audit, text),
+        "median_ranks": {key: median(head[key] for head in text.heads) for key in ranks},
+        "mean_shares": words.mean_shares(text),
+        "projections": folder.projections(text.id).relative_to(folder.path).as_posix(),
+    }
+
+
+def _page(audit: Audit) -> str:
+    charts = charts_of(audit)
+    maps = [chart for chart in charts if chart.key != "loss"]
+    # One text's maps flow across the page. Several texts get a row for each kind of map.
+    several = len(audit.texts) > 1
+    rows = {
+        shares: [
+            [chart.spec for chart in row]
+            for _, row in groupby(
+                (chart for chart in maps if chart.key.endswith("_share") == shares),
+                key=lambda chart: several and chart.key,
+            )
+        ]
+        for shares in (False, True)
+    }
+    heads = audit.heads
+    return render(
+        "audit.html",
+        title=f"Audit of {audit.model['checkpoint']}",
+        subtitle=words.describe_model(audit),
+        audit=audit,
+        problems=words.unfinished(audit) + [f"{t.name}: {n}" for t in audit.texts for n in t.notes],
+        texts=[
+            {
+                "text": text,
+                "answer": words.answer(audit, text),
+                "saving": words.saving(audit, text),
+                "basis": words.basis(audit, text),
+                "losses": words.loss_table(audit, text),
+                "ranks": words.rank_table(text),
+                "shares": words.shares_sentence(text),
+                "curves": chart.spec,
+            }
+            for text, chart in zip(audit.texts, charts, strict=False)
+        ],
+        rank_maps=rows[False],
+        share_maps=rows[True],
+        heads=[list(heads[0]), *([cell(v) for v in row.values()] for row in heads)]
+        if heads
+        else [],
+        settings=[
+            ["key", "value"],
+            *(
+                [key, show(value)]
+                for part in (audit.model, audit.settings, audit.versions, {"commit": audit.commit})
+                for key, value in part.items()
+            ),
+        ],
+    )

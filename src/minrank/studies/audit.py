@@ -1,0 +1,185 @@
+"""Audits a pretrained model on each text, and stores and publishes the results."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict
+from os import PathLike, fspath
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+from minrank.audit.examine import examine, settle
+from minrank.audit.library import quietly, transformers
+from minrank.audit.loading import load
+from minrank.audit.meter import Meter
+from minrank.audit.settings import AuditSettings, Precision, Sharing
+from minrank.audit.windows import Windows
+from minrank.config.schema import check_value, parameters
+from minrank.errors import MinrankError
+from minrank.reports import vega
+from minrank.reports.audit import describe_audit
+from minrank.reports.audit_page import write_audit_reports
+from minrank.results.audit import Audit, AuditFolder
+from minrank.results.files import DamagedFile, write_json
+from minrank.results.out import OutFolder
+from minrank.results.provenance import provenance
+from minrank.tasks.textfile import TextFile
+from minrank.tracking.loggers import CsvLogger, WandbLogger
+from minrank.tracking.publisher import Publisher, nearby
+
+PathName = str | PathLike[str]
+Logger = WandbLogger | CsvLogger
+
+
+def audit_model(
+    checkpoint: PathName,
+    text: PathName | Iterable[PathName],
+    *,
+    ranks: Iterable[int] | int | None = None,
+    loss_budget: float | None = None,
+    share: Sharing | None = None,
+    context: int | None = None,
+    tokens: int | None = AuditSettings.tokens,
+    device: str = AuditSettings.device,
+    dtype: Precision = AuditSettings.dtype,
+    seed: int = 0,
+    out: PathName | None = None,
+    logger: str | Logger = "wandb",
+    progress: bool = True,
+) -> Audit:
+    """Measure every head's ranks on each text file, and the held-out loss of cutting them.
+
+    The arguments are the keys of `minrank audit`. Pass the result to `apply_cut`.
+    """
+    given = {
+        "ranks": list(ranks) if isinstance(ranks, Iterable) else ranks,
+        "loss_budget": loss_budget,
+        "share": share,
+        "context": context,
+        "tokens": tokens,
+        "device": str(device),
+        "dtype": str(dtype).removeprefix("torch."),
+        "seed": seed,
+    }
+    hints = parameters(AuditSettings)
+    settings = AuditSettings(**{k: check_value(k, v, hints[k][0]) for k, v in given.items()})
+    if not isinstance(checkpoint, str | PathLike):
+        raise MinrankError(
+            "checkpoint must be a name or a folder. Save a loaded model and its tokenizer with "
+            "save_pretrained, and give that folder."
+        )
+    if out == "":
+        raise MinrankError("out is empty. Name a folder, or leave it out for a new one.")
+    logger = _logger(logger)
+    files = _open_texts([text] if isinstance(text, str | PathLike) else list(text))
+    with closing(Meter(progress)) as meter:
+        folder = _run(fspath(checkpoint), files, settings, out, logger, meter)
+        audit = write_audit_reports(folder)
+        if progress:
+            print(f"\n{describe_audit(audit)}\n\nReport: {nearby(folder.report)}")
+        with closing(Publisher(folder)) as publisher:
+            publisher.finish(meter.say)
+    return audit
+
+
+def _run(
+    checkpoint: str,
+    files: dict[str, TextFile],
+    settings: AuditSettings,
+    out: PathName | None,
+    logger: Logger,
+    meter: Meter,
+) -> AuditFolder:
+    version = transformers().__version__
+    vega.prefetch()
+    subject, tokenizer = load(checkpoint, settings.device, settings.dtype)
+    with ExitStack() as stack:
+        stack.enter_context(quietly())
+        settings = settle(settings, subject)
+        assert settings.context is not None
+        windows = {
+            name: Windows(
+                file,
+                subject,
+                tokenizer,
+                stack.enter_context(TemporaryFile()),
+                context=settings.context,
+                tokens=settings.tokens,
+                seed=settings.seed,
+            )
+            for name, file in files.items()
+        }
+        model = subject.describe()
+        texts = [_entry(name, own, model, settings) for name, own in windows.items()]
+        folder = AuditFolder(OutFolder.create(Path(out) if out else None, "audit", "audit").path)
+        stack.enter_context(folder.locked(meter.say))
+        _refuse_another_model(folder, model)
+        folder.write_manifest("audit", asdict(logger) if isinstance(logger, WandbLogger) else None)
+        origin = provenance()
+        origin = origin | {"versions": origin["versions"] | {"transformers": version}}
+        plan = {"model": model, "settings": asdict(settings), "texts": texts}
+        write_json(folder.plan, plan | origin)
+        for text in [text for text in texts if not _is_stored(folder, text, meter.say)]:
+            write_audit_reports(folder)
+            meter.subject = text["name"]
+            folder.write_text(text["id"], *examine(subject, windows[text["name"]], settings, meter))
+            meter.close()
+    return folder
+
+
+def _logger(logger: str | Logger) -> Logger:
+    if isinstance(logger, Logger):
+        return logger
+    if logger not in ("wandb", "csv"):
+        raise MinrankError(f"logger={logger} is not supported. Use wandb or csv.")
+    return WandbLogger() if logger == "wandb" else CsvLogger()
+
+
+def _open_texts(given: Sequence[PathName]) -> dict[str, TextFile]:
+    """Name each file by its last part, unless two would then share a name."""
+    if not given or not all(map(fspath, given)):
+        raise MinrankError("text is needed. Add text=FILE to the settings.")
+    paths = list(dict.fromkeys(map(Path, given)))
+    distinct = len({path.name for path in paths}) == len(paths)
+    return {path.name if distinct else str(path): TextFile.open(path) for path in paths}
+
+
+def _entry(
+    name: str, windows: Windows, model: dict[str, Any], settings: AuditSettings
+) -> dict[str, Any]:
+    deciding = {k: v for k, v in asdict(settings).items() if k not in ("device", "tokens")}
+    identity = json.dumps([model["sha256"], windows.digest(), deciding], sort_keys=True)
+    return {
+        "id": hashlib.sha256(identity.encode()).hexdigest()[:16],
+        "name": name,
+        "path": str(windows.text.path.absolute()),
+        "encoding": windows.text.encoding,
+        "characters": windows.text.characters,
+        "whole": windows.whole,
+        "notes": windows.notes,
+    }
+
+
+def _is_stored(folder: AuditFolder, text: dict[str, Any], note: Callable[[str], None]) -> bool:
+    if not folder.findings(text["id"]).exists():
+        return False
+    try:
+        folder.read_findings(text["id"])
+        folder.read_projections(text["id"])
+    except DamagedFile as error:
+        note(f"{error} {text['name']} is audited again.")
+        folder.findings(text["id"]).unlink()
+        return False
+    note(f"{text['name']} is already audited with these settings.")
+    return True
+
+
+def _refuse_another_model(folder: AuditFolder, model: dict[str, Any]) -> None:
+    with suppress(DamagedFile):
+        held = folder.read_audit().model
+        if all(held[key] != model[key] for key in ("checkpoint", "sha256")):
+            raise MinrankError(
+                f"{folder.path} holds an audit of {held['checkpoint']}. Choose another out."
+            )
