@@ -41,6 +41,11 @@ def apply_cut(
                 "Give rank=..., or give no method and an audit that was run with a loss_budget."
             )
         method, rank = audited.budget["method"], audited.budget["rank"]
+        if not audited.budget["confirmed"]:
+            raise MinrankError(
+                "The chosen cut went over its budget on the test text. Audit with more tokens, "
+                f"or take it anyway with rank={rank}, method={method!r}."
+            )
     if method not in (None, "plain", "whitened", "allotted"):
         raise MinrankError(f"method={method} does not exist. Use plain, whitened or allotted.")
     if rank not in range(1, subject.head_size + 1):

@@ -92,7 +92,7 @@ def family_of(name: str, config: dict[str, Any]) -> Family:
     kind = config.get("model_type")
     supported = f"The supported types are {', '.join(FAMILIES)}."
     if not isinstance(kind, str) or kind not in FAMILIES:
-        what = f"is a {kind} model, which is not supported" if kind else "names no model_type"
+        what = f"has model type {kind}, which is not supported" if kind else "names no model_type"
         remote = " Its own code is never run." if config.get("auto_map") else ""
         raise MinrankError(f"{name} {what}.{remote} {supported}")
     family = FAMILIES[kind]

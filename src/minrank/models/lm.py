@@ -1,5 +1,6 @@
 """A small causal language model."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor, nn
 from minrank.errors import MinrankError
 from minrank.limits import Count
 from minrank.models.attention import Block
-from minrank.models.mixers import Mixer
+from minrank.models.mixers import DenseMixer, Mixer, MixerShape
+from minrank.theory.attention import Keys, Scores, softmax_mixer
 from minrank.theory.spectra import RANK_MEASURES
 from minrank.theory.structure import split_attention
 
@@ -40,6 +42,11 @@ class LanguageModel(Block):
         for table in self.encoder.embed.parameters():
             nn.init.normal_(table, std=_EMBEDDING_SCALE)
 
+    def make_mixer(self, shape: MixerShape) -> Mixer:
+        # Unscaled scores saturate in the first steps, the sooner the larger the rank. The scale
+        # follows the width and not the rank, so that ranks still nest.
+        return DenseMixer(shape, partial(_scaled_softmax, shape.inputs**-0.5), key_bias=False)
+
     def diagnostics(self, x: Tensor) -> dict[str, float]:
         """Also the mean over all heads of the kernel's ranks, and of where attention goes."""
         encoded, mask = self.encoder(x[:_TEXTS_COMPARED])
@@ -54,3 +61,7 @@ class LanguageModel(Block):
             shares, _ = split_attention(torch.cat(matrices, dim=1))
             means |= {f"{part}_share": share for part, share in shares.items()}
         return super().diagnostics(x) | {k: v.float().mean().item() for k, v in means.items()}
+
+
+def _scaled_softmax(scale: float, scores: Scores, causal: bool, keys: Keys) -> Scores:
+    return softmax_mixer(scale * scores, causal, keys)

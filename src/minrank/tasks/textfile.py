@@ -59,17 +59,18 @@ class TextFile:
         """Yield about `size` characters at a time, broken before a space where there is one."""
         rest = ""
         with self.path.open(encoding=self.encoding) as file:
-            # The mark must not count towards the first piece, or the breaks would move.
-            if file.read(1) != "\ufeff":
-                file.seek(0)
-            while block := file.read(size):
-                text = rest + block
-                end = text.rfind(" ", len(text) // 2)
-                end = len(text[:end].rstrip()) if end > 0 else 0
-                piece, rest = (text[:end], text[end:]) if end else (text, "")
-                yield _tidy(piece)
+            while block := file.read(_BLOCK):
+                rest, start = _tidy(rest + block), 0
+                # The last character may yet gain an accent from the next block.
+                while len(rest) - start > size + 1:
+                    piece = rest[start : start + size]
+                    if (space := piece.rfind(" ", size // 2)) > 0:
+                        piece = piece[:space].rstrip() or piece
+                    yield piece
+                    start += len(piece)
+                rest = rest[start:]
         if rest:
-            yield _tidy(rest)
+            yield rest
 
 
 def _tidy(text: str) -> str:
