@@ -93,8 +93,6 @@ def save(model, folder):
 
 
 def prose(words=400, seed=0):
-        ["the", "rank", "of", "a", "head", "café", "naïve", "“quoted”", "costs", "€5", "and", "—", "so", "on.\n", "it\n\n", "is", "low"]
-    )
     return " ".join(random.Random(seed).choices(_WORDS.split(" "), k=words)) + "\n"
 
 

@@ -1,5 +1,6 @@
 """What an audit found, in sentences and tables."""
 
+import math
 from statistics import median
 
 from minrank.results.audit import Audit, AuditedText, Row
@@ -43,18 +44,24 @@ def unfinished(audit: Audit) -> list[str]:
     return [f"{name} is not audited yet: run the command again." for name in audit.pending]
 
 
+def featured(audit: Audit, text: AuditedText) -> Row | None:
+    """Return the cut that the answer names: the budget's, else the smallest cheap one."""
+    if text.budget:
+        return text.budget
+    size = audit.model["head_size"]
+    cuts = [row for row in text.truncation if row["rank"] < size and row["increase"] is not None]
+    if cheap := [row for row in cuts if row["increase"] <= SMALL_COST]:
+        return min(cheap, key=lambda row: (row["rank"], row["increase"]))
+    return min(cuts, key=lambda row: row["increase"], default=None)
+
+
 def answer(audit: Audit, text: AuditedText) -> str:
-    size, budget = audit.model["head_size"], text.budget
+    size, budget, best = audit.model["head_size"], text.budget, featured(audit, text)
+    if best is None:
+        return f"No rank under the full {size} was measured."
+    if budget is None and best["increase"] <= SMALL_COST:
+        return f"The smallest cut tried that costs under {SMALL_COST} nat is {_cut(best, size)}."
     if budget is None:
-        cuts = [r for r in text.truncation if r["rank"] < size and r["increase"] is not None]
-        if not cuts:
-            return f"No rank under the full {size} was measured."
-        if cheap := [row for row in cuts if row["increase"] <= SMALL_COST]:
-            best = min(cheap, key=lambda row: (row["rank"], row["increase"]))
-            return (
-                f"The smallest cut tried that costs under {SMALL_COST} nat is {_cut(best, size)}."
-            )
-        best = min(cuts, key=lambda row: row["increase"])
         return f"Every cut tried costs over {SMALL_COST} nat; the cheapest is {_cut(best, size)}."
     limit = f"the budget of {budget['loss_budget']:g} nat"
     if budget["rank"] == size:
@@ -89,12 +96,13 @@ def saving(audit: Audit, text: AuditedText) -> str:
     same = "Values, weights and the work outside attention do not shrink."
     if audit.settings["share"] == "head" and audit.model["key_heads"] < audit.model["heads"]:
         same += " With share=head each query head needs its own keys; share=group saves more."
-    if text.budget is None:
+    cut = featured(audit, text)
+    if cut is None or cut["rank"] == audit.model["head_size"]:
         return f"A cut narrows only the cached keys. {same}"
-    before, after = uncut(text)["key_bytes_per_token"], text.budget["key_bytes_per_token"]
-    keys, cache = _saved(text, text.budget)
+    before, after = uncut(text)["key_bytes_per_token"], cut["key_bytes_per_token"]
+    keys, cache = _saved(text, cut)
     return (
-        f"Cached keys take {after:,} bytes a token instead of {before:,}: {keys} less, which is "
+        f"Its cached keys take {after:,} bytes a token instead of {before:,}: {keys} less, or "
         f"{cache} of the key-value cache. {same}"
     )
 
@@ -124,9 +132,9 @@ def loss_table(audit: Audit, text: AuditedText) -> Table:
     for rank in sorted({row["rank"] for row in text.truncation}):
         rows = {row["method"]: row for row in text.truncation if row["rank"] == rank}
         cells = [_increase(rows[method]) if method in rows else "" for method in METHODS]
-        # Packing unequal ranks can leave a few numbers of padding, so the widest is quoted.
-        widest = max(rows.values(), key=lambda row: row["key_bytes_per_token"] or 0)
-        table.append([str(rank), *cells, *(_saved(text, widest) if causal else ())])
+        # Unequal ranks leave a few numbers of padding, so the savings are the best cut's own.
+        best = min(rows.values(), key=lambda row: math.inf if row["loss"] is None else row["loss"])
+        table.append([str(rank), *cells, *(_saved(text, best) if causal else ())])
     return table
 
 

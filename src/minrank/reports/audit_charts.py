@@ -11,7 +11,7 @@ from minrank.results.audit import Audit, AuditedText, AuditFolder
 
 _SCHEMA = "https://vega.github.io/schema/vega-lite/v6.json"
 _COLOURS = ["#9aa3ad", "#4c78a8", "#e8862a"]
-_MAP_WIDTH, _MAP_HEIGHT, _LARGEST_CELL, _SMALLEST_CELL = 290, 420, 30, 8
+_MAP_WIDTH, _MAP_HEIGHT, _LARGEST_CELL, _SMALLEST_CELL = 255, 420, 30, 8
 _SMALLEST_NUMBERED = 18
 
 
@@ -175,7 +175,7 @@ def _loss_curves(audit: Audit, text: AuditedText) -> Spec:
     return {
         "$schema": _SCHEMA,
         "title": _title("What a cut costs", [subtitle]),
-        "width": 440,
+        "width": 410,
         "height": 260,
         "data": {"values": points},
         "layer": layers,

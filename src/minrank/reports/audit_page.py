@@ -74,6 +74,7 @@ def _page(audit: Audit) -> str:
                 "text": text,
                 "answer": words.answer(audit, text),
                 "saving": words.saving(audit, text),
+                "rank": str((words.featured(audit, text) or {}).get("rank")),
                 "basis": words.basis(audit, text),
                 "losses": words.loss_table(audit, text),
                 "ranks": words.rank_table(text),
