@@ -6,9 +6,6 @@ defaults:
 
 rank: 32
 
-trainer:
-  max_steps: 800
-
 hydra:
   mode: MULTIRUN
   sweeper:

@@ -34,7 +34,7 @@ class Text(Task):
     files = ("path",)
     max_steps = 1000
     batch_size = 16
-    lr = 0.005
+    lr = 0.008
     gradient_clip = 1.0
 
     def __init__(
