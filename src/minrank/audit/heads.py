@@ -14,6 +14,7 @@ from minrank.audit.moments import Moments
 from minrank.audit.projections import kernel_spectrum
 from minrank.audit.subject import Subject
 from minrank.audit.windows import Windows
+from minrank.results.audit import REALISED_TOKENS
 from minrank.theory.spectra import RANK_MEASURES, factored_singular_values
 from minrank.theory.structure import split_attention
 
@@ -65,9 +66,10 @@ def _realised(
                 sums[name][layer, head] += values.sum()
 
     groups = realised_rows(windows)
+    length = REALISED_TOKENS if subject.family.causal else None
     with watched(subject, add):
         for rows in groups:
-            subject.model.base_model(windows.batch(rows).inputs, use_cache=False)
+            subject.model.base_model(windows.batch(rows).inputs[:, :length], use_cache=False)
             advance(len(rows))
     return {name: total / sum(map(len, groups)) for name, total in sums.items()}
 

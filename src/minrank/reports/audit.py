@@ -67,7 +67,10 @@ def answer(audit: Audit, text: AuditedText) -> str:
     if budget["rank"] == size:
         return f"No cut stays within {limit}: the heads keep all {size} directions."
     if budget["confirmed"]:
-        return f"Confirmed within {limit}: {_cut(budget, size)}."
+        error = budget["standard_error"]
+        close = error is None or budget["increase"] + error > budget["loss_budget"]
+        doubt = " The margin is within the noise; more tokens would settle it." * close
+        return f"Confirmed within {limit}: {_cut(budget, size)}.{doubt}"
     return (
         f"NOT confirmed: the cut chosen for {limit} went over it on other text. It is "
         f"{_cut(budget, size)}. Raise tokens, or lower loss_budget."

@@ -7,7 +7,7 @@ from typing import Any
 
 from minrank.reports.audit import MATRICES, METHODS, SHARES
 from minrank.reports.charts import Spec
-from minrank.results.audit import Audit, AuditedText, AuditFolder
+from minrank.results.audit import REALISED_TOKENS, Audit, AuditedText, AuditFolder
 
 _SCHEMA = "https://vega.github.io/schema/vega-lite/v6.json"
 _COLOURS = ["#9aa3ad", "#4c78a8", "#e8862a"]
@@ -45,6 +45,7 @@ def charts_of(audit: Audit) -> list[Chart]:
 
 def _maps(audit: Audit) -> dict[str, tuple[str, str, float]]:
     size, context = audit.model["head_size"], audit.settings["context"]
+    context = min(context, REALISED_TOKENS) if audit.model["causal"] else context
     maps: dict[str, tuple[str, str, float]] = {}
     if audit.texts[0].budget:
         maps["chosen_rank"] = "Rank kept under the budget", f"of {size}", size

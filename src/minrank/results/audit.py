@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 Method = Literal["none", "plain", "whitened", "allotted"]
 Row = dict[str, Any]
 
+REALISED_TOKENS = 512
+"""A causal model's realised matrices cover at most this much of a window: their cost is cubic."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Findings:

@@ -10,6 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
+import torch
+
 from minrank.audit.examine import examine, settle
 from minrank.audit.library import quietly, transformers
 from minrank.audit.loading import load
@@ -75,7 +77,13 @@ def audit_model(
     logger = _logger(logger)
     files = _open_texts([text] if isinstance(text, str | PathLike) else list(text))
     with closing(Meter(progress)) as meter:
-        folder = _run(fspath(checkpoint), files, settings, out, logger, meter)
+        try:
+            folder = _run(fspath(checkpoint), files, settings, out, logger, meter)
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            raise MinrankError(
+                f"{checkpoint} ran out of memory. Lower context, or use dtype=bfloat16 or "
+                "another device."
+            ) from error
         audit = write_audit_reports(folder)
         if progress:
             print(f"\n{describe_audit(audit)}\n\nReport: {nearby(folder.report)}")
