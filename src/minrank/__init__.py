@@ -9,16 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from minrank.api import find, load_model, load_sweep, predict, sweep, train
+    from minrank.audit.cut import apply_cut
     from minrank.errors import MinrankError, UnsupportedRank
     from minrank.estimators.predict import Prediction
     from minrank.models.attention import Block, LinearAttention, SoftmaxAttention
     from minrank.models.base import Model
     from minrank.models.kernel import KernelAttention
+    from minrank.models.lm import LanguageModel
     from minrank.models.sketch import Sketch
     from minrank.models.surrogate import Surrogate
     from minrank.reports.sweep import Sweep
     from minrank.reports.verdict import Verdict
     from minrank.results.run import Run
+    from minrank.studies.audit import audit_model
     from minrank.sweeps.local import Basic, Stacked
     from minrank.sweeps.slurm import Slurm
     from minrank.tasks.base import Criterion, Signature, Task
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
     from minrank.tasks.neighbour import Neighbour
     from minrank.tasks.retrieval import Retrieval
     from minrank.tasks.teacher import Teacher
+    from minrank.tasks.text import Text
     from minrank.tasks.transcript import Transcript
     from minrank.tasks.witness import Witness
     from minrank.tracking.loggers import CsvLogger, WandbLogger
@@ -43,6 +47,7 @@ __all__ = [
     "FileTask",
     "FixedOperator",
     "KernelAttention",
+    "LanguageModel",
     "LinearAttention",
     "MinIp",
     "MinrankError",
@@ -61,12 +66,15 @@ __all__ = [
     "Sweep",
     "Task",
     "Teacher",
+    "Text",
     "Traits",
     "Transcript",
     "UnsupportedRank",
     "Verdict",
     "WandbLogger",
     "Witness",
+    "apply_cut",
+    "audit_model",
     "find",
     "load_model",
     "load_sweep",
@@ -77,16 +85,19 @@ __all__ = [
 
 _HOMES = {
     "api": ("find", "load_model", "load_sweep", "predict", "sweep", "train"),
+    "audit.cut": ("apply_cut",),
     "errors": ("MinrankError", "UnsupportedRank"),
     "estimators.predict": ("Prediction",),
     "models.attention": ("Block", "LinearAttention", "SoftmaxAttention"),
     "models.base": ("Model",),
     "models.kernel": ("KernelAttention",),
+    "models.lm": ("LanguageModel",),
     "models.sketch": ("Sketch",),
     "models.surrogate": ("Surrogate",),
     "reports.sweep": ("Sweep",),
     "reports.verdict": ("Verdict",),
     "results.run": ("Run",),
+    "studies.audit": ("audit_model",),
     "sweeps.local": ("Basic", "Stacked"),
     "sweeps.slurm": ("Slurm",),
     "tasks.base": ("Criterion", "Signature", "Task"),
@@ -98,6 +109,7 @@ _HOMES = {
     "tasks.neighbour": ("Neighbour",),
     "tasks.retrieval": ("Retrieval",),
     "tasks.teacher": ("Teacher",),
+    "tasks.text": ("Text",),
     "tasks.transcript": ("Transcript",),
     "tasks.witness": ("Witness",),
     "tracking.loggers": ("CsvLogger", "WandbLogger"),

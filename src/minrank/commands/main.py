@@ -18,6 +18,7 @@ COMMANDS = {
     "certify": "prove a lower bound on the feature rank, and write its certificate",
     "verify": "check a certificate in exact arithmetic",
     "reproduce": "run the papers' claims, and report which hold",
+    "audit": "measure the rank of each head of a pretrained model, and what cutting it costs",
     "report": "rebuild a sweep's table and report; upload its offline runs to W&B",
     "dashboard": "browse all results under a folder, on a local page",
 }
