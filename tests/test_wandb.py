@@ -145,6 +145,11 @@ def test_a_grown_sweep_keeps_one_wandb_run_for_each_id(cli):
     assert {folder for folder in before if "sweep" not in folder.name} < set(offline_runs())
 
 
+def test_every_round_of_a_search_is_published(cli):
+    cli("find", "task.true_rank=2", "task.dim=4", "trainer.max_steps=200", "out=out")
+    assert len(offline_runs()) == len(rows()) + 1 > 5
+
+
 def test_a_broken_client_costs_no_result(cli, monkeypatch):
     Path("broken").mkdir()
     Path("broken/wandb.py").write_text("raise ImportError('broken')")

@@ -17,7 +17,16 @@ Axes = dict[str, list[Any]]
 """The values of each key: one, or several to sweep."""
 
 # Hydra's grammar has no accents or `=` in bare text, and would read the folder 007 as a number.
-_ONE_TEXT = ("out", "logger.project", "logger.entity", "claim", "paper", "checkpoint", "value")
+_ONE_TEXT = (
+    "out",
+    "logger.project",
+    "logger.entity",
+    "claim",
+    "paper",
+    "checkpoint",
+    "value",
+    "export",
+)
 _PATH = re.compile(r"(^|[._])path$|^text$")
 
 

@@ -1,10 +1,11 @@
-"""minrank report DIR [sync=true]
+"""minrank report DIR [sync=true] [export=FORMATS]
 
 Rebuild the tables, summary.json and report.html of a sweep or an audit from its stored results,
 print its verdicts, and list what is pending or failed. The exit code is 1 if anything is.
 
 keys:
   sync=false   true uploads the folder's offline runs to W&B
+  export=      any of pdf,svg,png,csv,tex: write every chart and table in those formats
 
 example:
   minrank report outputs/my-sweep sync=true
@@ -12,18 +13,29 @@ example:
 
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from minrank.commands.flags import Flags
+from minrank.commands.keys import read_keys
 from minrank.config.schema import check_value
 from minrank.errors import MinrankError
 from minrank.reports.audit import describe_audit
 from minrank.reports.audit_page import write_audit_reports
+from minrank.reports.export import FigureFormat, TableFormat, export_all
+from minrank.reports.stored import contents_of
 from minrank.results.audit import AuditFolder
 from minrank.results.out import OutFolder
 from minrank.studies.collect import collect
 from minrank.tracking.publisher import Publisher, nearby, sync
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Keys:
+    sync: bool = False
+    export: str = ""
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -31,15 +43,16 @@ def main(arguments: Sequence[str]) -> int:
     if flags.help:
         print(f"usage: {__doc__}")
         return 0
-    paths = [argument for argument in flags.arguments if not argument.startswith("sync=")]
     options = [
-        argument.removeprefix("sync=") for argument in flags.arguments if argument not in paths
+        a for a in flags.arguments if "=" in a and not a.startswith("out=") and not Path(a).exists()
     ]
+    paths = [argument for argument in flags.arguments if argument not in options]
+    keys = read_keys(options, _Keys)
+    upload, formats = keys.sync, [name for name in keys.export.strip("[]").split(",") if name]
+    for name in formats:
+        check_value("export", name, Literal[FigureFormat, TableFormat])
     if len(paths) != 1:
-        raise MinrankError(
-            "Give one folder, and optionally sync=true: minrank report DIR [sync=true]"
-        )
-    upload = check_value("sync", options[-1] if options else False, bool)
+        raise MinrankError("Give one folder: minrank report DIR [sync=true] [export=pdf,tex]")
     path = Path(paths[0])
     folder = OutFolder.open(path if path.exists() else Path(paths[0].removeprefix("out=")))
     kind = folder.read_manifest()["kind"]
@@ -50,6 +63,9 @@ def main(arguments: Sequence[str]) -> int:
         )
     text, sound = _REBUILD[kind](folder)
     print(f"{text}\n\nReport: {nearby(folder.report)}")
+    if formats:
+        count = export_all(folder.path, *contents_of(folder), formats)
+        print(f"Exported {count} file(s) into figures/ and tables/ beside it.")
     note = partial(print, file=sys.stderr)
     Publisher(folder, offline=True).finish(note, hint=not upload)
     if upload:

@@ -1,8 +1,14 @@
 """The charts and tables of any kind of `out` folder."""
 
+from functools import partial
+from typing import Any
+
+from minrank.reports.audit_charts import charts_of
+from minrank.reports.charts import Figure, figure
 from minrank.reports.gallery import Charts, Table, as_table, sweep_charts, sweep_tables
 from minrank.reports.prediction import prediction_contents
 from minrank.reports.sweep import read_sweep
+from minrank.results.audit import Audit, AuditFolder
 from minrank.results.files import read_json
 from minrank.results.out import OutFolder
 
@@ -12,6 +18,10 @@ def contents_of(folder: OutFolder) -> tuple[Charts, dict[str, Table]]:
     if kind in ("sweep", "search"):
         sweep = read_sweep(folder)
         return sweep_charts(sweep), sweep_tables(sweep)
+    if kind == "audit":
+        return _audit(AuditFolder(folder.path).read_audit())
+    if kind == "certificate":
+        return _certificate(read_json(folder.path / "certificate.json"))
     if not folder.summary.exists():
         return {}, {}
     summary = read_json(folder.summary)
@@ -23,3 +33,25 @@ def contents_of(folder: OutFolder) -> tuple[Charts, dict[str, Table]]:
     if kind == "prediction":
         return prediction_contents(summary)
     return {}, {}
+
+
+def _audit(audit: Audit) -> tuple[Charts, dict[str, Table]]:
+    names = [text.name for text in audit.texts]
+    charts: Charts = {
+        chart.key + f"_{names.index(chart.text) + 1}" * (len(names) > 1): chart.spec.copy
+        for chart in charts_of(audit)
+    }
+    return charts, {"truncation": as_table(audit.truncation), "heads": as_table(audit.heads)}
+
+
+def _certificate(certificate: dict[str, Any]) -> tuple[Charts, dict[str, Table]]:
+    # Existence bounds reach ranks that no float holds.
+    floors = [
+        {"rank": floor["rank"], "proved_error_floor": floor["error"]}
+        for floor in certificate["error_floors"]
+        if floor["rank"] < 2**53
+    ]
+    if not floors:
+        return {}, {}
+    layout = Figure(title="Proved floor on the largest error", x="rank", y="proved_error_floor")
+    return {"error_floors": partial(figure, layout, floors)}, {"error_floors": as_table(floors)}

@@ -69,11 +69,13 @@ class OutFolder:
     @classmethod
     def open(cls, out: Path, follow_links: bool = True) -> "OutFolder":
         folder = cls(out, follow_links)
-        folder._refuse_links(folder.path)
         if not folder.manifest.is_file():
             raise MinrankError(
                 f"{out} has no minrank.json. Give the folder that a command used as out."
             )
+        # An audit keeps its findings in texts/.
+        for path in filter(Path.is_dir, (folder.path, folder.path / "texts")):
+            folder._refuse_links(path)
         folder.read_manifest()
         return folder
 
@@ -120,12 +122,14 @@ class OutFolder:
     def run(self, run_id: str) -> RunFolder:
         return RunFolder(self.path / "runs" / run_id)
 
+    def run_ids(self) -> list[str]:
+        return sorted(path.name for path in (self.path / "runs").glob("*/"))
+
     def read(self) -> Contents:
         contents = Contents()
-        for path in sorted((self.path / "runs").glob("*/")):
-            folder = RunFolder(path)
+        for folder in map(self.run, self.run_ids()):
             try:
-                self._refuse_links(path)
+                self._refuse_links(folder.path)
                 if run := folder.read_result():
                     contents.runs.append(run)
                 elif folder.config.exists():

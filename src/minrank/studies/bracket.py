@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 # The learning rates, against the usual one, with which a rank gets its second chance.
 _RATES = (1.0, 3.0, 1 / 3)
@@ -30,12 +30,15 @@ class Bracket:
     """The ranks that the model can take and that no proof excludes, in order."""
     start: Sequence[int]
     seeds: int
+    guessed: bool = False
+    """Whether `start` comes from a prediction."""
 
     def next(self, solved: Mapping[Trial, bool]) -> list[Trial]:
         """Return the trials to run, or none if the search is over."""
-        wanted = self.start if not solved else self._unexplored(solved)
-        if wanted:
-            return [Trial(rank, seed) for rank in sorted(set(wanted)) for seed in range(self.seeds)]
+        probes = self._probes(solved) if solved else [Trial(rank, 0) for rank in self.start]
+        if probes:
+            distinct = dict.fromkeys(probes)
+            return [replace(probe, seed=seed) for probe in distinct for seed in range(self.seeds)]
         doubted = self.failing(solved)
         return (
             [] if doubted is None else [t for t in self._second_chance(doubted) if t not in solved]
@@ -52,12 +55,24 @@ class Bracket:
     def at_least(self, rank: int) -> int:
         return self.ranks[min(bisect_left(self.ranks, rank), len(self.ranks) - 1)]
 
-    def _unexplored(self, solved: Mapping[Trial, bool]) -> list[int]:
-        low, high = self.failing(solved) or 0, self.solving(solved)
+    def _probes(self, solved: Mapping[Trial, bool]) -> list[Trial]:
+        high = self.solving(solved)
         if high is None:
-            return [] if low >= self.ranks[-1] else [self.at_least(low + 1), self.at_least(2 * low)]
+            low = max(trial.rank for trial in solved)
+            # A guess that just missed is probably close.
+            near = [low + 1] if self.guessed and low in self.start else []
+            return [Trial(self.at_least(r), 0) for r in (*near, 2 * low) if low < self.ranks[-1]]
+        # If only longer training solved it, the quick failures under it say little.
+        winner = min((t for t in solved if solved[t] and t.rank == high), key=lambda t: t.length)
+        low = max(
+            (t.rank for t in solved if t.rank < high and t.length >= winner.length), default=0
+        )
         gap = [rank for rank in self.ranks if low < rank < high]
-        return [gap[len(gap) // 3], gap[2 * len(gap) // 3]] if gap else []
+        if not gap:
+            return []
+        # Such a winner is seldom far above the threshold, so the probe stays near it.
+        index = 3 * len(gap) // 4 if winner.length > 1 else len(gap) // 2
+        return [replace(winner, rank=gap[index], seed=0)]
 
     def _second_chance(self, rank: int) -> list[Trial]:
         return [

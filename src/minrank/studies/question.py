@@ -72,7 +72,9 @@ class Question:
                 self.predicted = predict_task(
                     task, mixer=family, causal=causal, baselines=False
                 ).predicted_rank
-        self.bracket = Bracket(ranks=ranks, start=self._start(ranks), seeds=search.seeds)
+        self.bracket = Bracket(
+            ranks=ranks, start=self._start(ranks), seeds=search.seeds, guessed=bool(self.predicted)
+        )
 
     def next(self) -> list[Trial]:
         return self.bracket.next(self.solved())

@@ -10,11 +10,11 @@ from typing import Any
 import wandb
 
 from minrank.config.catalog import Settings
+from minrank.errors import MinrankError
 from minrank.reports.labels import Labels, describe
 from minrank.reports.sweep import Sweep, read_sweep
 from minrank.reports.tables import shared_settings
 from minrank.reports.verdict import metric_name
-from minrank.results.files import DamagedFile
 from minrank.results.out import OutFolder
 from minrank.results.run import Run
 from minrank.tracking.session import Session, digest_of, table_of
@@ -25,17 +25,17 @@ _MOST_LIVE = 32
 class SweepSession(Session):
     def __init__(self, folder: OutFolder, mode: str) -> None:
         super().__init__(folder, mode)
-        contents = folder.read()
-        self.waiting = {run.run_id: run.settings for run in contents.runs}
-        self.waiting |= {spec.run_id: spec.settings for spec in contents.pending}
-        self.labels = Labels(list(self.waiting.values()))
+        self.known: dict[str, Settings] = {}
+        self.waiting: dict[str, Settings] = {}
+        self.labels = Labels([])
         self.live: dict[str, tuple[wandb.Run, int]] = {}
 
     def follow(self) -> None:
         """Publish the runs that have ended and, online, the curves of those that have not."""
+        self._discover()
         for run_id, settings in list(self.waiting.items()):
             files = self.folder.run(run_id)
-            with suppress(DamagedFile):
+            with suppress(MinrankError):
                 if result := files.read_result():
                     del self.waiting[run_id]
                     self._publish(result)
@@ -45,6 +45,17 @@ class SweepSession(Session):
                     and (run_id in self.live or len(self.live) < _MOST_LIVE)
                 ):
                     self._log_history(run_id, settings)
+
+    def _discover(self) -> None:
+        """A search adds runs as it goes."""
+        count = len(self.known)
+        for run_id in set(self.folder.run_ids()) - self.known.keys():
+            with suppress(MinrankError):
+                self.known[run_id] = self.waiting[run_id] = (
+                    self.folder.run(run_id).read_spec().settings
+                )
+        if len(self.known) > count:
+            self.labels = Labels(list(self.known.values()))
 
     def finish(self) -> None:
         for run, _ in self.live.values():

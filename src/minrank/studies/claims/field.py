@@ -46,7 +46,7 @@ def _mqar(lab: Lab) -> Finding:
         [r["accuracy"] for r in rows if r["model"] == m] for m in ("softmax", "kernel")
     )
     return Finding(
-        measured=f"At rank {rows[0]['rank']}, softmax has an accuracy of {span(dense)} and elu features {span(kernel)}.",
+        measured=f"At rank {rows[0]['rank']}, softmax has accuracy {span(dense)} and elu features {span(kernel)}.",
         verdict=holds_if(min(dense) >= 0.99 > max(kernel)),
         rows=rows,
         figure=Figure(title="Associative recall", x="model", y="accuracy"),
