@@ -1,0 +1,100 @@
+"""Files from each released format must keep opening. Never change those under stored/."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import rows, summary
+
+import minrank
+from minrank.reports.stored import contents_of
+from minrank.results.audit import AuditFolder
+from minrank.results.out import OutFolder
+
+
+@pytest.fixture(
+    autouse=True, params=sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda p: p.name
+)
+def stored(request, in_empty_folder):
+    shutil.copytree(request.param, ".", dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("name", ["sweep", "search"])
+def test_a_sweep_gives_the_results_that_it_stored(cli, name):
+    before, table = summary(name), rows(name)
+    assert cli("report", name)[0] == 0
+    for key in ("smallest_solving_rank", "largest_failing_rank", "predicted_rank", "runs"):
+        assert summary(name)[key] == before[key]
+    for row, old in zip(rows(name), table, strict=True):
+        assert row.items() >= (old | {"format": row["format"]}).items()
+    for run in minrank.load_sweep(name).runs:
+        assert run.history()[-1]["loss"] == run.loss
+        assert OutFolder(Path(name)).run(run.run_id).read_spec().run_id == run.run_id
+
+
+def test_a_checkpoint_predicts_as_it_did():
+    data, run = np.load("data.npz"), minrank.load_sweep("sweep").runs[-1]
+    error = minrank.load_model(run)(data["X"]) - torch.tensor(data["Y"])
+    assert error.square().mean().item() == pytest.approx(run.loss, rel=0.3)
+
+
+def test_a_search_resumes_without_training_again(cli):
+    arguments = [
+        "task.dim=3",
+        "task.true_rank=2",
+        "seq_len=4",
+        "find.seeds=1",
+        "task.tolerance=0.01",
+    ]
+    arguments += ["logger=csv", "trainer.max_steps=200", "trainer.eval_every=100", "out=search"]
+    before = minrank.load_sweep("search").runs
+    assert cli("find", *arguments)[0] == 0
+    assert minrank.load_sweep("search").runs == before
+
+
+def test_a_certificate_verifies(cli):
+    assert cli("verify", "certificate/certificate.json")[0] == 0
+
+
+def test_an_audit_gives_the_tables_that_it_stored(cli):
+    before = [rows("audit", name) for name in ("heads.csv", "truncation.csv")]
+    assert cli("report", "audit")[0] == 0
+    assert [rows("audit", name) for name in ("heads.csv", "truncation.csv")] == before
+    folder = AuditFolder.open(Path("audit"))
+    assert folder.read_projections(folder.read_audit().texts[0].id)
+
+
+@pytest.mark.parametrize("name", ["sweep", "search", "prediction", "certificate", "audit"])
+def test_every_kind_has_its_charts(name):
+    charts, tables = contents_of(OutFolder.open(Path(name)))
+    assert charts
+    assert all(draw()["$schema"] for draw in charts.values())
+    assert all(len(table) > 1 for table in tables.values())
+
+
+@pytest.mark.parametrize(
+    ("file", "command"),
+    [
+        ("sweep/minrank.json", "report sweep"),
+        ("sweep/runs/*/result.json", "report sweep"),
+        ("search/search.json", "report search"),
+        ("audit/audit.json", "report audit"),
+        ("certificate/certificate.json", "verify certificate/certificate.json"),
+    ],
+)
+def test_a_newer_format_is_refused(cli, file, command):
+    path = next(Path().glob(file))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
+    code, out, err = cli(*command.split())
+    assert code != 0
+    assert "upgrade minrank" in (out + err).lower()
+
+
+def test_a_newer_checkpoint_is_refused():
+    path = next(Path("sweep").rglob("checkpoint.pt"))
+    torch.save(torch.load(path, weights_only=True) | {"format": 99}, path)
+    with pytest.raises(minrank.MinrankError, match="Upgrade minrank"):
+        minrank.load_model(path)
