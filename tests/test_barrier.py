@@ -114,12 +114,14 @@ def test_the_rank_lemma_is_tight_on_a_bipartite_kernel(side):
     assert 2 * side - 2 <= math.ceil(best_shifted_rank(2 * side, spread)) <= 2 * side - 1
 
 
-def test_the_quadratic_lemma_is_tight_on_a_two_distance_kernel():
-    pairs = np.array([np.isin(range(9), p) for p in itertools.combinations(range(9), 2)]) * 1.0
-    kernel = pairs @ pairs.T / 2
-    assert np.linalg.matrix_rank(kernel) == 9
-    assert np.linalg.matrix_rank(kernel * (kernel - 0.5)) == 36 <= math.comb(9 + 2, 2)
-    assert quadratic_rank(36, [(Fraction(0), 36 * 35)], (Fraction(0), HALF)) == 7
+@pytest.mark.parametrize("rank", [1, 2, 5])
+def test_a_quadratic_of_a_random_kernel_has_just_the_rank_that_the_lemma_allows(rank):
+    queries, keys = np.random.default_rng(rank).random((2, 40, rank))
+    kernel = queries @ keys.T
+    size = int(np.linalg.matrix_rank((kernel - 0.1) * (kernel - 0.3)))
+    for words, needed in ((size, rank), (size + 1, rank + 1)):
+        identity = [(Fraction(0), words * (words - 1))]
+        assert quadratic_rank(words, identity, (Fraction(0), HALF)) == needed
 
 
 @pytest.mark.parametrize(
