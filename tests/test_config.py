@@ -39,7 +39,7 @@ BAD = {
     "-m logger=csv,wandb": "single value",
     "task.true_rank=20": "larger than task.dim=16",
     "task.noise=nan": "finite",
-    "task.spectrum=steep": "'flat' or 'decay'",
+    "task.spectrum=steep": "'flat', 'decay' or 'linear'",
     "optimizer.lr=-1": "greater than 0",
     "optimizer.betas=[2,2]": "beta",
     "task=teacher bits=8": "bits is not read by task=teacher",
@@ -157,7 +157,7 @@ def test_help_lists_keys_and_choices(cli):
     assert code == 0
     for expected in (
         "rank=1,2,4,8",
-        "linear_qk|softmax",
+        "model=block|kernel|",
         "task.true_rank=4",
         "hydra.launcher.partition",
     ):

@@ -95,7 +95,7 @@ def test_sort_filter_and_open_a_run(page):
         expect(page.locator("#runs td:nth-child(4)")).to_have_text(order)
     page.locator("#runs a").first.click()
     expect(page.locator(".verdict")).to_contain_text("rank=10")
-    expect(page.locator(".chart svg")).to_have_count(4)
+    expect(page.locator(".chart svg.marks")).to_have_count(4)
     expect(page.locator("body")).to_contain_text("Spectrum of the learned kernel")
     expect(page.locator("tr", has_text="task.true_rank")).to_contain_text("4")
 
@@ -111,12 +111,12 @@ def test_damaged_runs_are_flagged_and_the_rest_shows(page):
 def test_every_kind_opens(page, kind):
     page.get_by_role("link", name=f"stored/{kind}").click()
     expect(page.locator(".verdict")).to_contain_text(re.compile("rank", re.IGNORECASE))
-    expect(page.locator(".chart svg").first).to_be_visible()
+    expect(page.locator(".chart svg.marks").first).to_be_visible()
 
 
 def test_a_report_draws_with_no_server(page, root):
     page.goto((root / "nested" / MARKUP / "report.html").as_uri())
-    expect(page.locator(".chart > svg")).to_have_count(2)
+    expect(page.locator(".chart svg.marks")).to_have_count(2)
     expect(page.locator("h1")).to_have_text(MARKUP)
 
 

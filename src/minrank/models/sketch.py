@@ -9,6 +9,7 @@ from jaxtyping import Float
 from pydantic import Field
 from torch import Tensor, nn
 
+from minrank.errors import MinrankError
 from minrank.limits import Count
 from minrank.models.encoders import Mask
 from minrank.models.features import FeatureMap
@@ -82,6 +83,10 @@ class Sketch(FeatureNetwork):
         super().__init__(**options)
 
     def make_mixer(self, shape: MixerShape) -> Mixer:
+        if shape.given_values:
+            raise MinrankError(
+                "This task supplies the values, and model=sketch makes its own. Use model=kernel."
+            )
         feature_map = self.make_feature_map(shape)
         return SketchMixer(shape, feature_map, self.values, self.channel_bits, self.normalise)
 

@@ -52,7 +52,7 @@ def load_trained(path: Path) -> TrainedModel:
 def _check_target(path: Path, target: str) -> None:
     """A file must not choose what gets imported or called."""
     module = target.rpartition(".")[0]
-    if ":" in target or module not in sys.modules:
+    if ":" in target or not (module in sys.modules or module.startswith("minrank.models.")):
         raise MinrankError(f"{path} holds a {target}. Import {module} first, if you trust it.")
     if not issubclass(locate("model", target), Model):
         raise DamagedFile(path, f"{target} is not a minrank model")
