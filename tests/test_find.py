@@ -125,4 +125,4 @@ def test_bad_input(cli, arguments, cause):
 
 def test_a_search_and_a_sweep_do_not_share_a_folder(cli):
     cli("train", "trainer.max_steps=1", "logger=csv", "out=out")
-    assert "holds a sweep" in cli("find", *SMALL)[2]
+    assert "another command" in cli("find", *SMALL)[2]

@@ -5,6 +5,10 @@ defaults:
   - override /task: mqar
 
 rank: 8
+seq_len: 32
+task:
+  vocab_size: 128
+  pairs: 8
 
 hydra:
   mode: MULTIRUN

@@ -1,7 +1,7 @@
 # Multi-query associative recall (Arora et al.)
 _target_: minrank.Mqar
-vocab_size: 128
-pairs: 8  # key-value pairs in a sequence
+vocab_size: 64
+pairs: 4  # key-value pairs in a sequence
 train_size: 8000  # sequences to train on
 held_out_size: 500  # sequences to judge on
 target_accuracy: 0.99  # the accuracy that counts as solved

@@ -62,7 +62,7 @@ class OutFolder:
         with suppress(DamagedFile):
             if (held := folder.read_manifest()["kind"]) != kind:
                 raise MinrankError(
-                    f"{folder.path} holds a {held}, not a {kind}. Choose another out."
+                    f"{folder.path} holds the results of another command ({held}). Choose another out."
                 )
         return folder
 

@@ -17,7 +17,7 @@ class Mqar(Task):
     come from the lower half of the vocabulary and values from the upper. Filler repeats no key.
 
     >>> (Mqar().splits[0]["y"] != IGNORED).sum(1).unique().tolist()
-    [8]
+    [4]
     """
 
     batch_size = 64
@@ -25,9 +25,9 @@ class Mqar(Task):
     def __init__(
         self,
         *,
-        seq_len: Count = 32,
-        vocab_size: Count = 128,
-        pairs: Count = 8,
+        seq_len: Count = 16,
+        vocab_size: Count = 64,
+        pairs: Count = 4,
         train_size: Count = 8000,
         held_out_size: Count = 500,
         target_accuracy: Share = 0.99,

@@ -9,10 +9,10 @@ from minrank.reports.audit import answer, headline, uncut
 from minrank.reports.audit_charts import charts_of
 from minrank.reports.export import export_figure
 from minrank.results.audit import Audit, AuditFolder
-from minrank.tracking.session import Session, digest_of, say, table_of
+from minrank.tracking.uploads import Uploads, digest_of, say, table_of
 
 
-class AuditSession(Session):
+class AuditUploads(Uploads):
     def finish(self) -> None:
         audit, run_id = AuditFolder(self.folder.path).read_audit(), f"audit-{self.manifest['id']}"
         digest = digest_of([[text.id, text.name] for text in audit.texts])

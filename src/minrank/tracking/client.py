@@ -15,10 +15,10 @@ from wandb.sdk.lib.wbauth import authenticate_session
 
 from minrank.errors import first_line
 from minrank.results.out import OutFolder
-from minrank.tracking.audit import AuditSession
+from minrank.tracking.audit import AuditUploads
 from minrank.tracking.process import kill_descendants
-from minrank.tracking.session import say
-from minrank.tracking.sweep import SweepSession
+from minrank.tracking.sweep import SweepUploads
+from minrank.tracking.uploads import say
 
 _POLL_SECONDS = 0.3
 
@@ -58,11 +58,11 @@ def main(out: str, offline: str = "") -> None:
         with FileLock(folder.wandb / ".lock", timeout=10):
             if mode != "disabled":
                 audit = folder.read_manifest()["kind"] == "audit"
-                session = (AuditSession if audit else SweepSession)(folder, mode)
+                uploads = (AuditUploads if audit else SweepUploads)(folder, mode)
                 while not finish.wait(_POLL_SECONDS):
-                    session.follow()
-                session.follow()
-                session.finish()
+                    uploads.follow()
+                uploads.follow()
+                uploads.finish()
             wandb.teardown()
         say(done=True)
     except Exception as error:

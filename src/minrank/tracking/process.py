@@ -4,6 +4,7 @@ import os
 import queue
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -28,6 +29,9 @@ class ClientProcess:
         environment |= {k: v for k, v in os.environ.items() if k not in _NOT_INHERITED}
         # Tables are staged under WANDB_DATA_DIR, and an offline run needs them to sync.
         environment |= {"WANDB_DIR": str(sweep.path), "WANDB_DATA_DIR": str(sweep.wandb / "data")}
+        # A killed client cannot remove its own temporary files.
+        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        environment["TMPDIR"] = self._scratch.name
         sweep.wandb.mkdir(exist_ok=True)
         self.log = sweep.wandb / "client.log"
         with self.log.open("ab") as log:
@@ -66,6 +70,7 @@ class ClientProcess:
             self._process.kill()
         self._process.wait()
         self._process.stdin.close()
+        self._scratch.cleanup()
 
     def _read(self) -> None:
         assert self._process.stdout

@@ -87,8 +87,8 @@ def sync(sweep: OutFolder, note: Note) -> None:
     settings = sweep.read_manifest()["wandb"]
     if settings is None and not unsynced(sweep):
         raise MinrankError(
-            "This sweep ran with logger=csv and has no W&B runs. Run its command again with "
-            "logger=wandb and the same out; nothing is trained twice."
+            "These results were made with logger=csv, and have no W&B runs. Run their command again with "
+            "logger=wandb and the same out; nothing is computed twice."
         )
     timeout = settings["timeout"] if settings else _OFFLINE_TIMEOUT
     total = len(unsynced(sweep))

@@ -17,12 +17,12 @@ from minrank.reports.tables import shared_settings
 from minrank.reports.verdict import metric_name
 from minrank.results.out import OutFolder
 from minrank.results.run import Run
-from minrank.tracking.session import Session, digest_of, table_of
+from minrank.tracking.uploads import Uploads, digest_of, table_of
 
 _MOST_LIVE = 32
 
 
-class SweepSession(Session):
+class SweepUploads(Uploads):
     def __init__(self, folder: OutFolder, mode: str) -> None:
         super().__init__(folder, mode)
         self.known: dict[str, Settings] = {}

@@ -19,7 +19,7 @@ from minrank.results.out import OutFolder
 _CLOSING_AT_ONCE = 8
 
 
-class Session:
+class Uploads:
     """A subclass knows what one kind of folder holds."""
 
     def __init__(self, folder: OutFolder, mode: str) -> None:
