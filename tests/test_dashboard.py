@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -118,6 +119,13 @@ def test_a_report_draws_with_no_server(page, root):
     page.goto((root / "nested" / MARKUP / "report.html").as_uri())
     expect(page.locator(".chart svg.marks")).to_have_count(2)
     expect(page.locator("h1")).to_have_text(MARKUP)
+
+
+def test_charts_asked_for_at_once_do_not_mix(root):
+    app = make_app(root)
+    paths = [f"/export/{name}_1.json?in=lengths" for name in ("rank_curve", "training_curves")] * 20
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(lambda path: app.test_client().get(path).text, paths))) == 2
 
 
 def test_a_running_sweep_is_marked(root):

@@ -1,6 +1,8 @@
 """The dashboard's pages. A request names results by `in`, and a run by `run`."""
 
 import sys
+import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args
 
@@ -9,6 +11,7 @@ from flask import Flask, Response, jsonify, request, url_for
 from minrank.dashboard.library import WITH_RUNS, Library
 from minrank.errors import MinrankError
 from minrank.reports import gallery, vega
+from minrank.reports.charts import Spec
 from minrank.reports.export import FigureFormat, TableFormat, export_figure, export_table
 from minrank.reports.page import sweep_contents, templates
 from minrank.reports.stored import contents_of
@@ -24,6 +27,15 @@ _TYPES = {
 }
 # Vega compiles expressions, and stored reports hold their scripts inline. Nothing may load from elsewhere.
 _POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; frame-ancestors 'none'"
+
+
+# Altair keeps global state while it builds a chart, and a page asks for several at once.
+_drawing = threading.Lock()
+
+
+def _draw(chart: Callable[[], Spec]) -> Spec:
+    with _drawing:
+        return chart()
 
 
 def make_app(root: Path) -> Flask:
@@ -123,9 +135,9 @@ def make_app(root: Path) -> Flask:
     def export(name: str, kind: Any) -> Response:
         charts, tables = asked_contents()
         if name in charts and kind == "json":
-            return jsonify(charts[name]())
+            return jsonify(_draw(charts[name]))
         if name in charts and kind in get_args(FigureFormat):
-            contents: bytes | str = export_figure(charts[name](), kind)
+            contents: bytes | str = export_figure(_draw(charts[name]), kind)
         elif name in tables and kind in get_args(TableFormat):
             contents = export_table(tables[name], kind)
         else:

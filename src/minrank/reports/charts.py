@@ -16,7 +16,7 @@ from minrank.results.run import Run
 Spec = dict[str, Any]
 
 _POINTS_PER_CHART = 6000
-_WIDTH, _HEIGHT = 400, 260
+_WIDTH, _HEIGHT = 380, 250
 _TARGET, _PROVED = "#c0392b", "#2e7d32"
 
 
@@ -149,7 +149,7 @@ def figure(layout: Figure, rows: Sequence[Mapping[str, Any]]) -> Spec:
         ticks: dict[str, Any] = (
             {"values": sorted(xs), "labelOverlap": True} if len(xs) <= 16 else {}
         )
-        x = x.scale(**scale_for(xs, spread=30)).axis(format="~g", **ticks)
+        x = x.scale(**scale_for(xs, spread=30)).axis(format=".6~g", **ticks)
     else:
         x = x.sort(xs).axis(labelAngle=0 if len(xs) <= 5 else -30, labelLimit=200)
     y = alt.Y("y:Q", title=layout.y.replace("_", " "))
@@ -167,7 +167,11 @@ def figure(layout: Figure, rows: Sequence[Mapping[str, Any]]) -> Spec:
     dots = base.mark_point(filled=True, size=40, opacity=0.6).encode(
         y=y, tooltip=["series:N", "x:N", alt.Tooltip("y:Q", format=".4~g")]
     )
-    middle = base.mark_line() if numeric else base.mark_tick(thickness=2)
+    # Series often coincide, as a run and its floor do. Dashes let the lower one show.
+    dashes = alt.StrokeDash(
+        "series:N", legend=None, sort=list(dict.fromkeys(p["series"] for p in points))
+    )
+    middle = base.mark_line().encode(strokeDash=dashes) if numeric else base.mark_tick(thickness=2)
     return finish(
         [middle.encode(y=y.aggregate("median")), dots], layout.title, layout.subtitle, points
     )
@@ -196,7 +200,7 @@ def training_curves(runs: Sequence[Run], verdict: Verdict) -> Spec:
         alt.Chart(alt.NamedData("points"))
         .mark_line(strokeWidth=1.5, opacity=0.85)
         .encode(
-            x=alt.X("step:Q", title="step"),
+            x=alt.X("step:Q", title="step").axis(tickCount=6),
             y=alt.Y("value:Q", title=metric_name(verdict.metric))
             .scale(**scale_for([*(point["value"] for point in points), *targets]))
             .axis(format=".3~g", tickCount=5),

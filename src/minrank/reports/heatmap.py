@@ -42,12 +42,15 @@ def heat_map(verdicts: Sequence[Verdict], key: str, subtitle: str) -> Spec:
     stroke = alt.Stroke("line:N", title=None).scale(
         domain=["smallest solved", "proved lower bound"], range=["#c0392b", "#2e7d32"]
     )
+    dashes = alt.StrokeDash("line:N", legend=None, sort="descending")
     layers = [
         grid.mark_rect(stroke="white").encode(
             color=shade, tooltip=[alt.Tooltip("median:Q", format=".3~g"), "solved:N"]
         ),
-        grid.mark_text(dx=24, fontSize=10).encode(text="solved:N"),
-        alt.Chart(alt.InlineData(edges)).mark_line(strokeWidth=2.5).encode(x=x, y=y, stroke=stroke),
+        grid.mark_text(dx=20, dy=-9, fontSize=10).encode(text="solved:N"),
+        alt.Chart(alt.InlineData(edges))
+        .mark_line(strokeWidth=2.5)
+        .encode(x=x, y=y, stroke=stroke, strokeDash=dashes),
         alt.Chart(alt.InlineData(edges))
         .mark_point(strokeWidth=2.5)
         .encode(x=x, y=y, stroke=stroke),

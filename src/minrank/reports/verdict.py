@@ -99,7 +99,11 @@ def judge(runs: Sequence[Run], settings: Settings) -> Verdict:
     solving = next((row for row in rows if row.solved), None)
     below = [rank for rank in best if solving is None or rank < solving.rank]
     failing = None if refusal else max(below, default=None)
-    untested = list(range((failing or 0) + 1, solving.rank)) if solving else []
+    untested = (
+        list(range(max((failing or 0) + 1, known.get("lower_bound") or 1), solving.rank))
+        if solving
+        else []
+    )
     if refusal:
         sentence = refusal
     elif solving is None:

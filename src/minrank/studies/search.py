@@ -72,7 +72,9 @@ def _rounds(
             ):
                 stopped[question] = f"find.max_minutes={search.max_minutes:g} had passed"
         facts = [
-            q.facts(stopped.get(q) or ("it was still running" if q in wanted else None))
+            q.facts(
+                stopped.get(q) or ("it is running, or was interrupted" if q in wanted else None)
+            )
             for q in questions
         ]
         write_json(folder.search, {"questions": facts})
