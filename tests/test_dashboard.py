@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 import os
 import re
 import shutil
@@ -126,6 +127,17 @@ def test_charts_asked_for_at_once_do_not_mix(root):
     paths = [f"/export/{name}_1.json?in=lengths" for name in ("rank_curve", "training_curves")] * 20
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(lambda path: app.test_client().get(path).text, paths))) == 2
+
+
+@pytest.mark.parametrize("value", [None, "text", [1], {}])
+def test_no_damaged_field_hides_the_other_runs(root, value):
+    shutil.copytree(root / "stored/sweep", "sweep")
+    file, client = next(Path("sweep").rglob("result.json")), make_app(Path()).test_client()
+    stored = json.loads(file.read_text())
+    for key in stored:
+        file.write_text(json.dumps(stored | {key: value}))
+        for path in ("/", "/results?in=sweep", "/export/rank_curve.json?in=sweep"):
+            assert client.get(path).status_code == 200, key
 
 
 def test_a_running_sweep_is_marked(root):

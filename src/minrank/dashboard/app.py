@@ -15,7 +15,7 @@ from minrank.reports.charts import Spec
 from minrank.reports.export import FigureFormat, TableFormat, export_figure, export_table
 from minrank.reports.page import sweep_contents, templates
 from minrank.reports.stored import contents_of
-from minrank.results.files import read_json
+from minrank.results.files import DamagedFile, read_json
 from minrank.results.run import Run
 
 _TYPES = {
@@ -94,7 +94,11 @@ def make_app(root: Path) -> Flask:
 
     @app.get("/run")
     def run() -> str:
-        found = asked_run()
+        found, problem = asked_run(), None
+        try:
+            found.history()
+        except DamagedFile as error:
+            problem = str(error)
         facts = {
             key: getattr(found, key)
             for key in ("status", "cause", "solved", "steps", "device", "commit")
@@ -103,6 +107,7 @@ def make_app(root: Path) -> Flask:
             "run.html",
             title=f"Run {found.run_id}",
             run=found,
+            problem=problem,
             charts=gallery.run_charts(found),
             result=[
                 ["result", "value"],

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,6 +22,7 @@ from minrank.reports.heatmap import heat_map
 from minrank.reports.labels import describe
 from minrank.reports.sweep import Sweep, table
 from minrank.reports.verdict import Verdict, metric_name
+from minrank.results.files import DamagedFile
 from minrank.results.run import Run
 
 Charts = dict[str, Callable[[], Spec]]
@@ -92,7 +94,9 @@ def comparison_charts(sweeps: dict[str, Sweep]) -> Charts:
 
 
 def run_charts(run: Run) -> Charts:
-    history = run.history()
+    history = []
+    with suppress(DamagedFile):
+        history = run.history()
 
     def curves(title: str, y: str, names: Sequence[str]) -> Spec:
         rows = [

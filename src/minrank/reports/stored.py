@@ -3,17 +3,25 @@
 from functools import partial
 from typing import Any
 
+from minrank.errors import first_line
 from minrank.reports.audit_charts import charts_of
 from minrank.reports.charts import Figure, figure
 from minrank.reports.gallery import Charts, Table, as_table, sweep_charts, sweep_tables
 from minrank.reports.prediction import prediction_contents
 from minrank.reports.sweep import read_sweep
 from minrank.results.audit import Audit, AuditFolder
-from minrank.results.files import read_json
+from minrank.results.files import DamagedFile, read_json
 from minrank.results.out import OutFolder
 
 
 def contents_of(folder: OutFolder) -> tuple[Charts, dict[str, Table]]:
+    try:
+        return _contents(folder)
+    except (KeyError, TypeError) as error:
+        raise DamagedFile(folder.path, first_line(error)) from error
+
+
+def _contents(folder: OutFolder) -> tuple[Charts, dict[str, Table]]:
     kind = folder.read_manifest()["kind"]
     if kind in ("sweep", "search"):
         sweep = read_sweep(folder)

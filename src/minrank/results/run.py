@@ -1,11 +1,13 @@
 """The folder of one run: its config, history and result."""
 
 import csv
-from dataclasses import asdict, dataclass, fields
+import json
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import yaml
+from pydantic import TypeAdapter
 
 from minrank.config.catalog import Settings
 from minrank.config.spec import RunSpec
@@ -96,6 +98,14 @@ class Run:
         )
 
 
+_RUN = TypeAdapter(Run)
+_NEEDED = {
+    "settings": {"model", "task", "optimizer.lr", "trainer.max_steps"},
+    "criterion": {"metric", "target", "maximize", "tolerance", "baseline", "absolute"},
+    "bound": {"name", "limit", "exact", "lower_bound", "constructed_rank"},
+}
+
+
 class RunFolder:
     """A run is pending while it has a config and no result. The result is written last."""
 
@@ -114,7 +124,9 @@ class RunFolder:
     def read_spec(self) -> RunSpec:
         try:
             contents = yaml.load(self.config.read_bytes(), Loader=_Loader)
-            return RunSpec(dict(check_format(self.config, contents)["settings"]))
+            settings = dict(check_format(self.config, contents)["settings"])
+            _ = int(settings["rank"]), int(settings["seed"]), json.dumps(settings)
+            return RunSpec(settings)
         except (OSError, yaml.YAMLError, KeyError, TypeError, ValueError) as error:
             raise DamagedFile(self.config, first_line(error)) from error
 
@@ -143,10 +155,12 @@ class RunFolder:
     def read_result(self) -> Run | None:
         if not self.result.exists():
             return None
-        stored: dict[str, Any] = read_json(self.result) | {"folder": self.path}
         try:
-            run = Run(**{field.name: stored[field.name] for field in fields(Run)})
-            _ = run.rank, run.seed, run.loss
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise DamagedFile(self.result, first_line(error)) from error
+            run = _RUN.validate_python(read_json(self.result) | {"folder": self.path})
+            _ = run.rank, run.seed
+        except (KeyError, TypeError, ValueError) as error:
+            raise DamagedFile(self.result, "it is not a run's result") from error
+        for name, keys in _NEEDED.items():
+            if (part := getattr(run, name)) is not None and not part.keys() >= keys:
+                raise DamagedFile(self.result, f"a part of its {name} is missing")
         return run
