@@ -29,7 +29,9 @@ def test_a_bracket_finds_the_threshold_from_any_start_despite_unlucky_trials(see
     assert {trial.rank for trial in solved} <= set(ranks)
     if true_rank > ranks[0]:
         below = [trial for trial in solved if trial.rank == ranks[ranks.index(true_rank) - 1]]
-        assert (len({t.seed for t in below}), len({t.rate for t in below})) == (8, 3)
+        longer = [trial for trial in below if trial.length > 1]
+        assert (len({t.seed for t in longer}), len({t.rate for t in longer})) == (6, 3)
+    assert len(solved) <= 120
 
 
 def test_a_bracket_gives_the_largest_rank_a_second_chance_before_giving_up():

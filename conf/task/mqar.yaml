@@ -1,6 +1,6 @@
 # Multi-query associative recall (Arora et al.)
 _target_: minrank.Mqar
-vocab_size: 64
+vocab_size: 32
 pairs: 4  # key-value pairs in a sequence
 train_size: 8000  # sequences to train on
 held_out_size: 500  # sequences to judge on

@@ -104,8 +104,8 @@ class AuditFolder(OutFolder):
         self.truncation = self.path / "truncation.csv"
 
     @classmethod
-    def open(cls, out: Path) -> "AuditFolder":
-        if (kind := OutFolder.open(out).read_manifest()["kind"]) != "audit":
+    def open(cls, out: Path, follow_links: bool = True) -> "AuditFolder":
+        if (kind := OutFolder.open(out, follow_links).read_manifest()["kind"]) != "audit":
             raise MinrankError(f"{out} holds a {kind}. Give the out of `minrank audit`.")
         return cls(out)
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 # The learning rates, against the usual one, with which a rank gets its second chance.
 _RATES = (1.0, 3.0, 1 / 3)
@@ -35,14 +35,17 @@ class Bracket:
 
     def next(self, solved: Mapping[Trial, bool]) -> list[Trial]:
         """Return the trials to run, or none if the search is over."""
-        probes = self._probes(solved) if solved else [Trial(rank, 0) for rank in self.start]
-        if probes:
-            distinct = dict.fromkeys(probes)
-            return [replace(probe, seed=seed) for probe in distinct for seed in range(self.seeds)]
-        doubted = self.failing(solved)
-        return (
-            [] if doubted is None else [t for t in self._second_chance(doubted) if t not in solved]
-        )
+        rescued = {trial.rank for trial, success in solved.items() if success and trial.length > 1}
+        if rescued:
+            doubted = self._under_rescued(solved, len(rescued))
+        elif quick := self._quick(solved):
+            return [
+                Trial(rank, seed) for rank in dict.fromkeys(quick) for seed in range(self.seeds)
+            ]
+        else:
+            doubted = self.failing(solved)
+        wanted = [] if doubted is None else self._second_chance(doubted)
+        return [trial for trial in wanted if trial not in solved]
 
     def solving(self, solved: Mapping[Trial, bool]) -> int | None:
         return min((trial.rank for trial, success in solved.items() if success), default=None)
@@ -55,24 +58,27 @@ class Bracket:
     def at_least(self, rank: int) -> int:
         return self.ranks[min(bisect_left(self.ranks, rank), len(self.ranks) - 1)]
 
-    def _probes(self, solved: Mapping[Trial, bool]) -> list[Trial]:
-        high = self.solving(solved)
+    def _quick(self, solved: Mapping[Trial, bool]) -> Sequence[int]:
+        """Double until a rank solves the task, then bisect."""
+        if not solved:
+            return self.start
+        low, high = self.failing(solved) or 0, self.solving(solved)
         if high is None:
-            low = max(trial.rank for trial in solved)
             # A guess that just missed is probably close.
             near = [low + 1] if self.guessed and low in self.start else []
-            return [Trial(self.at_least(r), 0) for r in (*near, 2 * low) if low < self.ranks[-1]]
-        # If only longer training solved it, the quick failures under it say little.
-        winner = min((t for t in solved if solved[t] and t.rank == high), key=lambda t: t.length)
-        low = max(
-            (t.rank for t in solved if t.rank < high and t.length >= winner.length), default=0
-        )
+            return [self.at_least(rank) for rank in (*near, 2 * low) if low < self.ranks[-1]]
+        gap = [rank for rank in self.ranks if low < rank < high]
+        return gap[len(gap) // 2 :][:1]
+
+    def _under_rescued(self, solved: Mapping[Trial, bool], rescues: int) -> int | None:
+        """Quick failures have misled, so only second chances count: in growing strides, then bisecting."""
+        high = self.solving(solved)
+        assert high is not None
+        low = max((t.rank for t in solved if t.rank < high and t.length > 1), default=0)
         gap = [rank for rank in self.ranks if low < rank < high]
         if not gap:
-            return []
-        # Such a winner is seldom far above the threshold, so the probe stays near it.
-        index = 3 * len(gap) // 4 if winner.length > 1 else len(gap) // 2
-        return [replace(winner, rank=gap[index], seed=0)]
+            return None
+        return gap[len(gap) // 2] if low else gap[-min(2 ** (rescues - 1), len(gap))]
 
     def _second_chance(self, rank: int) -> list[Trial]:
         return [

@@ -26,7 +26,7 @@ class Mqar(Task):
         self,
         *,
         seq_len: Count = 16,
-        vocab_size: Count = 64,
+        vocab_size: Count = 32,
         pairs: Count = 4,
         train_size: Count = 8000,
         held_out_size: Count = 500,
