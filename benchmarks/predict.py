@@ -75,8 +75,9 @@ def cost(dim: int, length: int, size: int) -> None:
     x, y = minrank.Teacher(
         dim=dim, seq_len=length, train_size=size, spectrum="decay"
     ).observations()
+    predict = minrank.predict  # This imports it.
     started = time.perf_counter()
-    found = minrank.predict((x, y))
+    found = predict((x, y))
     seconds, peak = (
         time.perf_counter() - started,
         resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,

@@ -23,7 +23,7 @@ def test_a_bracket_finds_the_threshold_from_any_start_despite_unlucky_trials(see
     rng = random.Random(seed)
     ranks = sorted(rng.sample(range(1, 200), rng.randint(1, 60)))
     true_rank = rng.choice(ranks)
-    bracket = Bracket(ranks=ranks, start=[rng.choice(ranks)], seeds=2)
+    bracket = Bracket(ranks=ranks, start=[rng.choice(ranks)], seeds=2, guessed=seed % 2)
     solved = play(bracket, lambda t: t.rank >= true_rank and (t.length > 1 or rng.random() < 0.6))
     assert bracket.solving(solved) == true_rank
     assert {trial.rank for trial in solved} <= set(ranks)
@@ -59,11 +59,11 @@ def test_find_gives_the_true_rank_whatever_the_prediction(cli, arguments, predic
 
 def test_a_budget_stops_the_search_and_the_same_out_resumes_it(cli):
     code, out, _ = cli("find", "task.true_rank=2", "find.max_runs=5", *SMALL)
-    assert (code, summary()["complete"], len(rows())) == (1, False, 4)
+    assert (code, summary()["complete"], len(rows())) == (1, False, 2)
     assert "not finished" in out
     code, _, err = cli("find", "task.true_rank=2", *SMALL)
     assert (code, summary()["complete"]) == (0, True)
-    assert "4 already finished" in err
+    assert "2 already finished" in err
 
 
 def test_when_full_rank_fails_rank_is_not_what_is_missing(cli):

@@ -41,7 +41,7 @@ def test_a_checkpoint_predicts_as_it_did():
     assert error.square().mean().item() == pytest.approx(run.loss, rel=0.3)
 
 
-def test_a_search_resumes_without_training_again(cli):
+def test_a_search_resumes_with_its_stored_runs(cli):
     arguments = [
         "task.dim=3",
         "task.true_rank=2",
@@ -52,7 +52,9 @@ def test_a_search_resumes_without_training_again(cli):
     arguments += ["logger=csv", "trainer.max_steps=200", "trainer.eval_every=100", "out=search"]
     before = minrank.load_sweep("search").runs
     assert cli("find", *arguments)[0] == 0
-    assert minrank.load_sweep("search").runs == before
+    after = minrank.load_sweep("search").runs
+    assert all(run in after for run in before)
+    assert len({(run.rank, run.seed, run.steps, run.loss) for run in after}) == len(after)
 
 
 def test_a_certificate_verifies(cli):

@@ -17,6 +17,7 @@ from minrank.theory.spectra import energy_rank
 Family = Literal["softmax", "linear_qk", "fixed_operator"]
 
 _REWEIGHTINGS = 2
+_BEATEN = 1.5
 _LEAST_F_RATIO = 6.0
 _MIXERS_MEASURED = 64
 
@@ -55,7 +56,7 @@ def attempt(problem: Problem, family: Family, causal: bool, rival: float) -> Att
     x, y = problem.x, problem.y
 
     def give_up(fit: Fit, gain: float) -> bool:
-        beaten = gain < 0.05 and fit.noise > 1.5 * rival
+        beaten = gain < 0.05 and fit.noise > _BEATEN * rival
         stuck = gain < 0.002 and fit.noise > ROUNDING
         return beaten or (stuck and (_by_chance(fit, fit.noise) or misfit(x, fit)[0] > 4 * LIMIT))
 
@@ -75,7 +76,7 @@ def attempt(problem: Problem, family: Family, causal: bool, rival: float) -> Att
             unexplained = fit.noise
         if (
             round_number == _REWEIGHTINGS
-            or unexplained < ROUNDING
+            or not ROUNDING <= unexplained <= _BEATEN * rival
             or not fit.converged
             or (whitening := _noise_whitening(fit)) is None
         ):

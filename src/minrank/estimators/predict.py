@@ -178,15 +178,15 @@ def _standardise(x: Tensor, y: Tensor, value: Tensor | None) -> tuple[Problem, T
 
 def _attempts(problem: Problem, mixer: Mixer, causal: bool | None) -> list[Attempt]:
     (count, n, _), e = problem.x.shape, problem.y.shape[-1]
-    families: list[Family] = ["linear_qk", "softmax"] if mixer == "auto" else [mixer]
+    families: list[Family] = ["softmax", "linear_qk"] if mixer == "auto" else [mixer]
     if mixer == "auto" and problem.value is None and count * e >= _NUMBERS_PER_PARAMETER * (n + e):
-        families.insert(0, "fixed_operator")
+        families.append("fixed_operator")
     attempts: list[Attempt] = []
     for masked in (False, True) if causal is None else (causal,):
         for family in families:
             fitting = [a.unexplained for a in attempts if not a.objection]
             # A fixed operator needs no mask: a triangular one is fitted like any other.
-            if family != "fixed_operator" or not attempts:
+            if family != "fixed_operator" or all(a.family != family for a in attempts):
                 own_mask = masked and family != "fixed_operator"
                 attempts.append(attempt(problem, family, own_mask, min(fitting, default=torch.inf)))
         if _winner(attempts):

@@ -38,6 +38,9 @@ class Bracket:
         rescued = {trial.rank for trial, success in solved.items() if success and trial.length > 1}
         if rescued:
             doubted = self._under_rescued(solved, len(rescued))
+        elif self.guessed and self.solving(solved) and not self.failing(solved):
+            # The guess is probably right, so the rank under it goes straight to its second chance.
+            doubted = self._under_rescued(solved, 1)
         elif quick := self._quick(solved):
             return [
                 Trial(rank, seed) for rank in dict.fromkeys(quick) for seed in range(self.seeds)

@@ -1,5 +1,6 @@
 """`predict`: from a task's data to a stored prediction."""
 
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +17,9 @@ from minrank.results.out import OutFolder
 from minrank.results.provenance import provenance
 from minrank.tasks.arrays import read_arrays
 from minrank.tasks.base import Task
+from minrank.threads import at_most_threads
+
+_NARROW = 16
 
 Method = Literal["gauss_newton", "closed_form", "numerical_rank", "energy_rank", "rank_99"]
 
@@ -58,7 +62,8 @@ def predict_arrays(
             f"X has shape {tuple(x.shape)} and Y has {tuple(y.shape)}. Each must be sequences x "
             "length x width, with the same sequences and length."
         )
-    found = estimate(x, y, mixer=mixer, causal=causal, value=value, baselines=baselines)
+    with at_most_threads(1) if x.shape[-1] <= _NARROW else nullcontext():
+        found = estimate(x, y, mixer=mixer, causal=causal, value=value, baselines=baselines)
     if method == "gauss_newton" or found.predicted_rank is None:
         return found
     if (other := found.baselines.get(method)) is None:

@@ -109,7 +109,8 @@ class Question:
         ladder = Bracket(ranks=ranks, start=(), seeds=1)
         if self.predicted:
             index = ranks.index(ladder.at_least(self.predicted))
-            start = ranks[max(index - 1, 0) : index + 1]
+            # With no target nothing stops early, so a wrong guess is best caught by quick runs.
+            start = ranks[max(index - self.relative, 0) : index + 1]
         else:
             start = [ranks[0], ladder.at_least(self.constructed or 4 * ranks[0])]
         # The full-rank reference shows how low the loss can go.

@@ -3,8 +3,7 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +16,7 @@ from minrank.sweeps.packing import pack, stack_bytes
 from minrank.sweeps.plan import PlannedRun
 from minrank.sweeps.queue import active_jobs
 from minrank.sweeps.workers import Job, can_fork, run_in_workers
+from minrank.threads import at_most_threads
 from minrank.training import interrupts
 from minrank.training.events import Emit
 from minrank.training.fitting import devices
@@ -46,7 +46,8 @@ class _Local(Launcher):
         with interrupts.deferred():
             for accelerator in sorted({run.spec.training.accelerator for run in runs}):
                 own = [run for run in runs if run.spec.training.accelerator == accelerator]
-                with _threads_for(own):
+                large = max(run.model_bytes for run in own) > _THREADED_BYTES
+                with at_most_threads(_cores() if large else 1):
                     self._train(own, devices(accelerator), sweep, emit)
 
     def _train(
@@ -107,18 +108,6 @@ class Stacked(_Local):
         )
         wanted = self.workers or (1 if on_cpu and few_and_large else slots)
         return max(1, min(wanted, len(runs), memory // max(stack_bytes([run]) for run in runs)))
-
-
-@contextmanager
-def _threads_for(runs: Sequence[PlannedRun]) -> Iterator[None]:
-    """Small steps gain nothing from threads, and slow down tenfold when those share a core."""
-    before = torch.get_num_threads()
-    large = max(run.model_bytes for run in runs) > _THREADED_BYTES
-    torch.set_num_threads(min(before, _cores()) if large else 1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def _cores() -> int:
