@@ -1,7 +1,7 @@
 format: 1
 settings:
-  rank: 1
-  seed: 0
+  rank: 2
+  seed: 2
   model: softmax
   model._target_: minrank.SoftmaxAttention
   task: teacher
@@ -36,7 +36,7 @@ settings:
   - 0.999
   optimizer.eps: 1.0e-08
   optimizer.weight_decay: 0.0
-  optimizer.lr: 0.01
+  optimizer.lr: 0.03
   optimizer.schedule: cosine
   trainer.max_steps: 400
   trainer.batch_size: 32

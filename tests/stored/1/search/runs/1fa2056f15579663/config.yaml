@@ -1,7 +1,7 @@
 format: 1
 settings:
   rank: 2
-  seed: 0
+  seed: 1
   model: softmax
   model._target_: minrank.SoftmaxAttention
   task: teacher
