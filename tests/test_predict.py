@@ -21,8 +21,8 @@ def test_the_gauss_newton_system_matches_autograd(mixer, causal):
     torch.manual_seed(0)
     x, y = torch.randn(9, 4, 3, dtype=torch.float64), torch.randn(9, 4, 5, dtype=torch.float64)
     problem = AttentionFit(x, y, mixer=mixer, causal=causal, affine=True)
-    fit, mixed = problem._evaluate(torch.randn(4, problem.keys.shape[-1], dtype=torch.float64))
-    gradient, hessian = problem._derivatives(fit, mixed)
+    fit, mixed = problem.evaluate(torch.randn(4, problem.keys.shape[-1], dtype=torch.float64))
+    gradient, hessian = problem._gradient(fit), problem._hessian(fit, mixed)
 
     def output(kernel, value):
         scores = with_one(x) @ kernel @ problem.keys.mT
@@ -84,6 +84,31 @@ def test_masks_known_values_and_units(mixer):
     assert minrank.predict((x, y), value=torch.eye(8).roll(1, 0)).predicted_rank is None
     scales = torch.logspace(-4, 4, 8, dtype=torch.float64)
     assert minrank.predict((x * scales + 40, (y * scales - 3)[..., :5])).predicted_rank == 4
+
+
+@pytest.mark.parametrize("mixer", MIXERS)
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("length", "noise"), [(2, 0.1), (3, 0.5), (6, 1.5)])
+def test_a_mask_is_found_where_another_family_would_pass(mixer, causal, length, noise):
+    for seed in range(3):
+        x, y = minrank.Teacher(
+            mixer=mixer, causal=causal, dim=4, seq_len=length, true_rank=2, noise=noise, seed=seed
+        ).observations()
+        found = minrank.predict((x, y[..., :2]))
+        assert (found.mixer, found.causal) == (mixer, causal)
+
+
+@pytest.mark.parametrize("mixer", MIXERS)
+def test_starting_from_a_sample_ends_at_the_same_fit(mixer):
+    x, y = (t.double() for t in minrank.Teacher(mixer=mixer, dim=6, seed=5).observations())
+    problem = AttentionFit(x, y, mixer=mixer, causal=False, affine=True)
+    warm, cold = (problem.run(lambda *_: False, start) for start in (None, problem._start()))
+    assert (warm.converged, cold.converged) == (True, True)
+    assert not torch.equal(warm.kernel, cold.kernel)
+    torch.testing.assert_close(warm.residual, cold.residual, atol=0.01, rtol=0)
+    torch.testing.assert_close(
+        warm.information.diagonal(), cold.information.diagonal(), atol=0, rtol=0.05
+    )
 
 
 def test_the_closed_form_is_exact_without_noise():

@@ -94,6 +94,18 @@ def attempt(problem: Problem, family: Family, causal: bool, rival: float) -> Att
     )
 
 
+def mask_could_win(problem: Problem, found: Attempt, rival: float) -> bool:
+    """Whether a mask comes near the share `rival`, with the kernel found or uniform attention."""
+    if found.family == "fixed_operator" or found.causal:
+        return False
+    value = problem.value
+    fitter = AttentionFit(
+        problem.x, problem.y, mixer=found.family, causal=True, affine=value is None, value=value
+    )
+    kernels = [found.fit.kernel] + [torch.zeros_like(found.fit.kernel)] * (not fitter.linear)
+    return any(fitter.evaluate(kernel)[0].noise < _BEATEN * rival for kernel in kernels)
+
+
 def _noise_whitening(fit: Fit) -> Tensor | None:
     """Return a map that evens the noise over Y's columns, if it is more uneven than chance."""
     flat = fit.residual.flatten(0, 1)

@@ -43,6 +43,13 @@ def outer(left: Tensor, right: Tensor) -> Tensor:
     return left[..., :, None] * right[..., None, :]
 
 
+def summed_outer(
+    left: Float[Tensor, "g t p"], right: Float[Tensor, "g t k"]
+) -> Float[Tensor, "g p k"]:
+    """Sum the outer products over t. A batched product is slow when there is only one."""
+    return outer(left[:, 0], right[:, 0]) if left.shape[1] == 1 else left.mT @ right
+
+
 def covariance_by_row(
     weights: Float[Tensor, "s n n"], x: Float[Tensor, "s n d"]
 ) -> Float[Tensor, "s n d d"]:
@@ -73,4 +80,4 @@ def with_one(x: Tensor) -> Tensor:
 
 def chunk_size(length: int, width: int) -> int:
     """Return how many sequences to handle at once when each token takes a width x width matrix."""
-    return max(1, min(NUMBERS_AT_ONCE, 2048 * width**2) // (length * max(width**2, length)))
+    return max(1, min(NUMBERS_AT_ONCE, 512 * width**2) // (length * max(width**2, length)))

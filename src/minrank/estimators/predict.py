@@ -10,7 +10,7 @@ from torch import Tensor
 from minrank.errors import MinrankError
 from minrank.estimators.baselines import paper_estimates
 from minrank.estimators.closed_form import closed_form_rank
-from minrank.estimators.families import Attempt, Family, Problem, attempt
+from minrank.estimators.families import Attempt, Family, Problem, attempt, mask_could_win
 from minrank.estimators.linalg import inverse_root
 
 Mixer = Literal["auto", "softmax", "linear_qk", "fixed_operator"]
@@ -66,7 +66,7 @@ def estimate(
     value: Float[Tensor, "d e"] | None = None,
     baselines: bool = False,
 ) -> Prediction:
-    """With `causal` None, a mask is tried if nothing fits without one."""
+    """With `causal` None, the data decide whether there is a mask."""
     check_size(x.shape[1], x.shape[2], y.shape[2], mixer)
     x, y = x.double(), y.double()
     if value is not None and (mixer == "fixed_operator" or value.shape != (x.shape[2], y.shape[2])):
@@ -189,7 +189,9 @@ def _attempts(problem: Problem, mixer: Mixer, causal: bool | None) -> list[Attem
             if family != "fixed_operator" or all(a.family != family for a in attempts):
                 own_mask = masked and family != "fixed_operator"
                 attempts.append(attempt(problem, family, own_mask, min(fitting, default=torch.inf)))
-        if _winner(attempts):
+        # With short sequences or much noise, a family without a mask can pass on causal data.
+        best = _winner(attempts)
+        if best and not any(mask_could_win(problem, a, best.unexplained) for a in attempts):
             break
     return attempts
 
