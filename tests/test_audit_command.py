@@ -16,10 +16,15 @@ import transformers
 from helpers import rows, summary
 from wandb_server import Server
 
-from minrank.reports.audit_charts import audit_charts
+from minrank.reports.audit_charts import charts_of
+from minrank.results.audit import AuditFolder
 from minrank.results.out import OutFolder
 
 SMALL = ["checkpoint=model", "text=a.txt", "context=32", "tokens=256", "out=out", "logger=csv"]
+
+
+def audit_charts(out):
+    return [chart.spec for chart in charts_of(AuditFolder.open(Path(out)).read_audit())]
 
 
 @pytest.fixture(scope="module")

@@ -140,6 +140,30 @@ def test_no_damaged_field_hides_the_other_runs(root, value):
             assert client.get(path).status_code == 200, key
 
 
+def test_pages_follow_the_files_and_read_unchanged_ones_once(root, monkeypatch):
+    shutil.copytree(root / "lengths", "sweep")
+    client, readings, read = make_app(Path()).test_client(), [], OutFolder.read
+    monkeypatch.setattr(OutFolder, "read", lambda folder: readings.append(folder) or read(folder))
+
+    def listed():
+        return len(client.get("/export/runs.csv?in=sweep").text.splitlines()) - 1
+
+    for path in ("/", "/results?in=sweep", "/export/rank_curve_1.json?in=sweep"):
+        assert client.get(path).status_code == 200
+    assert (listed(), len(readings)) == (6, 1)
+    first, second, third, *_ = Path("sweep/runs").iterdir()
+    first.rename("aside")
+    assert listed() == 5
+    Path("aside").rename(first)
+    assert listed() == 6
+    (second / "result.json").write_text("{")
+    assert listed() == 5
+    (third / "history.csv").unlink()
+    (third / "history.csv").symlink_to(root.parent / "outside/results.csv")
+    assert listed() == 4
+    assert "link" in client.get("/results?in=sweep").text
+
+
 def test_a_running_sweep_is_marked(root):
     client = make_app(root).test_client()
     assert "state running" not in client.get("/").text

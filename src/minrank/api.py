@@ -15,15 +15,16 @@ from numpy.typing import ArrayLike
 from minrank.config.catalog import GROUPS, LAUNCHER, Settings, flatten, read_choice, read_root
 from minrank.config.schema import build_section, check_value
 from minrank.errors import MinrankError
-from minrank.estimators.predict import Mixer, Prediction
+from minrank.estimators.choices import Method, Mixer
+from minrank.estimators.predict import Prediction
 from minrank.models.base import Model
 from minrank.reports import vega
 from minrank.reports.sweep import Sweep, read_sweep
 from minrank.results.files import write_atomic
-from minrank.results.out import OutFolder
+from minrank.results.out import OutFolder, PathName
 from minrank.results.run import Run, RunFolder
 from minrank.studies.grid import Outcome, run_grid
-from minrank.studies.prediction import Method, predict_arrays, predict_task
+from minrank.studies.prediction import predict_arrays, predict_task
 from minrank.studies.question import Search
 from minrank.studies.search import run_search
 from minrank.tasks.arrays import as_numbers
@@ -31,7 +32,6 @@ from minrank.tasks.base import Task
 from minrank.tasks.file import FileTask
 from minrank.training.trained import TrainedModel, load_trained
 
-PathName = str | PathLike[str]
 Arrays = tuple[ArrayLike | torch.Tensor, ArrayLike | torch.Tensor]
 
 

@@ -1,6 +1,6 @@
 """The one exception that users see, and help with wording it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
@@ -22,6 +22,14 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     same_leaf = [c for c in choices if c.rpartition(".")[2] == word.rpartition(".")[2]]
     near = same_leaf or get_close_matches(word.lower(), choices, n=1)
     return f" Did you mean {near[0]}?" if near else ""
+
+
+def check_among(key: str, name: object, known: Sequence[str]) -> None:
+    if name not in known:
+        raise MinrankError(
+            f"{key}={name} does not exist.{did_you_mean(str(name), known)} "
+            f"The choices are {', '.join(known)}."
+        )
 
 
 def first_line(error: BaseException) -> str:

@@ -47,10 +47,7 @@ class _Keys(AuditSettings):
 
 
 def main(arguments: Sequence[str]) -> int:
-    flags = Flags("audit").read(arguments)
-    if flags.help:
-        print(f"usage: {__doc__}")
-        return 0
+    flags = Flags("audit", __doc__).read(arguments)
     parser = OverridesParser.create()
     axes = parse(flags.arguments, parser)
     texts, logging, rest = [], {}, []

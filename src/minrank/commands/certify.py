@@ -20,7 +20,6 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -30,12 +29,11 @@ from minrank.commands.keys import read_keys
 from minrank.errors import MinrankError
 from minrank.limits import Seed
 from minrank.results.files import write_json
-from minrank.results.out import OutFolder
+from minrank.results.out import OutFolder, nearby, out_path
 from minrank.results.provenance import provenance
 from minrank.theory import certificates
 from minrank.theory.certificates import CANDIDATES, MOST_LISTED_BITS, MOST_WORDS, Kind
 from minrank.theory.checker import MOST_BITS
-from minrank.tracking.publisher import nearby
 
 _FLOORS_SHOWN = 8
 
@@ -60,21 +58,15 @@ class _Keys:
             raise MinrankError(
                 f"A listed code has at most {MOST_LISTED_BITS} bits. Use kind=existence."
             )
-        if self.out == "":
-            raise MinrankError("out is empty. Name a folder, or leave it out for a new one.")
 
 
 def main(arguments: Sequence[str]) -> int:
-    flags = Flags("certify").read(arguments)
-    if flags.help:
-        print(f"usage: {__doc__}")
-        return 0
+    flags = Flags("certify", __doc__).read(arguments)
     keys = read_keys(flags.arguments, _Keys)
+    out = out_path(keys.out)
     certificate = _search(keys)
     sentence = _sentence(certificate)
-    folder = OutFolder.create(
-        Path(keys.out) if keys.out else None, f"certify_{keys.task}", kind="certificate"
-    )
+    folder = OutFolder.create(out, f"certify_{keys.task}", kind="certificate")
     path = folder.path / "certificate.json"
     with folder.locked(print):
         folder.write_manifest("certificate")

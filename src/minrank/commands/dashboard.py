@@ -35,10 +35,7 @@ class _Keys:
 
 
 def main(arguments: Sequence[str]) -> int:
-    flags = Flags("dashboard").read(arguments)
-    if flags.help:
-        print(f"usage: {__doc__}")
-        return 0
+    flags = Flags("dashboard", __doc__).read(arguments)
     folders = [a for a in flags.arguments if "=" not in a or Path(a).is_dir()]
     port = read_keys([a for a in flags.arguments if a not in folders], _Keys).port
     if len(folders) > 1:

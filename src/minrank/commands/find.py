@@ -23,7 +23,6 @@ from collections.abc import Sequence
 
 from minrank.commands.compose import compose_points, show_config
 from minrank.commands.flags import Flags
-from minrank.commands.help import list_keys
 from minrank.commands.keys import read_keys
 from minrank.config.catalog import GROUPS
 from minrank.errors import MinrankError
@@ -31,10 +30,7 @@ from minrank.reports import vega
 
 
 def main(arguments: Sequence[str]) -> int:
-    flags = Flags("find", composes=True).read(arguments)
-    if flags.help:
-        print(f"usage: {__doc__}\n{list_keys([*GROUPS, 'experiment'], flags.config_dir)}")
-        return 0
+    flags = Flags("find", __doc__, groups=[*GROUPS, "experiment"]).read(arguments)
     if any(argument.lstrip("+").startswith("rank=") for argument in flags.arguments):
         raise MinrankError(
             "find chooses the ranks. Remove rank, or set find.max_rank or find.predicted_rank."

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 from typing import NoReturn
 
+from minrank.commands.flags import Help
 from minrank.errors import MinrankError, did_you_mean
 
 COMMANDS = {
@@ -38,8 +39,7 @@ def main(arguments: Sequence[str]) -> int:
                 f"There is no command {name}.{did_you_mean(name, COMMANDS)} "
                 f"The commands are {', '.join(COMMANDS)}."
             )
-        code: int = import_module(f"minrank.commands.{name}").main(rest)
-        return code
+        return _dispatch(name, rest)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
@@ -63,6 +63,14 @@ def run(arguments: Sequence[str] | None = None) -> NoReturn:
     code = main(sys.argv[1:] if arguments is None else arguments)
     gc.freeze()
     sys.exit(code)
+
+
+def _dispatch(name: str, arguments: Sequence[str]) -> int:
+    try:
+        return int(import_module(f"minrank.commands.{name}").main(arguments))
+    except Help as text:
+        print(text)
+        return 0
 
 
 def _usage() -> str:

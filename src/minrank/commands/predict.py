@@ -9,7 +9,7 @@ examples:
 
 keys:
   mixer=auto            the family to fit: auto, softmax, linear_qk or fixed_operator
-  causal=null           true or false; null tries a mask if nothing fits without one
+  causal=null           true or false; null lets the data decide
   value=null            V, if known: identity, or a file with an array V
   method=gauss_newton   or closed_form, or the paper's numerical_rank, energy_rank or rank_99
   seq_len=null          sequence length; null takes the task's
@@ -23,13 +23,12 @@ from typing import Literal
 
 from minrank.commands.compose import compose_points
 from minrank.commands.flags import Flags
-from minrank.commands.help import list_keys
 from minrank.commands.keys import read_keys
 from minrank.errors import MinrankError
+from minrank.estimators.choices import Method, Mixer
 from minrank.reports import vega
-from minrank.reports.sweep import aligned
-from minrank.results.out import OutFolder
-from minrank.tracking.publisher import nearby
+from minrank.reports.cells import aligned
+from minrank.results.out import OutFolder, nearby
 
 _TASK_KEYS = ("task", "seq_len=", "bits=", "experiment=")
 _SHOWN_PAST_THE_RANK = 3
@@ -37,12 +36,10 @@ _SHOWN_PAST_THE_RANK = 3
 
 @dataclass(frozen=True, kw_only=True)
 class _Keys:
-    mixer: Literal["auto", "softmax", "linear_qk", "fixed_operator"] = "auto"
+    mixer: Mixer = "auto"
     causal: bool | None = None
     value: str | None = None
-    method: Literal["gauss_newton", "closed_form", "numerical_rank", "energy_rank", "rank_99"] = (
-        "gauss_newton"
-    )
+    method: Method = "gauss_newton"
     out: str | None = None
     # As typed for `train`.
     model: Literal["softmax", "linear_qk", "surrogate"] | None = None
@@ -51,17 +48,13 @@ class _Keys:
 
 
 def main(arguments: Sequence[str]) -> int:
-    flags = Flags("predict", composes=True).read(arguments)
-    if flags.help:
-        print(f"usage: {__doc__}{list_keys(['task'], flags.config_dir, top_level=False)}")
-        return 0
+    flags = Flags("predict", __doc__, groups=["task"], top_level=False).read(arguments)
     for_task = [a for a in flags.arguments if a.lstrip("+~").startswith(_TASK_KEYS)]
     keys = read_keys([a for a in flags.arguments if a not in for_task], _Keys)
     points = compose_points(for_task, True, flags.config_dir)
     if len(points) > 1:
         raise MinrankError("predict takes one task, not a sweep. Give each key a single value.")
     vega.prefetch()
-    from minrank.reports.gallery import cell
     from minrank.reports.prediction import prediction_contents
     from minrank.studies import prediction
     from minrank.sweeps.plan import plan_task
@@ -78,7 +71,7 @@ def main(arguments: Sequence[str]) -> int:
     if "spectrum" in tables:
         del tables["spectrum"][1 + (found.predicted_rank or 0) + _SHOWN_PAST_THE_RANK :]
     for rows in tables.values():
-        print(*aligned([[cell(value) for value in row] for row in rows]), "", sep="\n")
+        print(aligned(rows), end="\n\n")
     if found.noise_level:
         print(f"The noise level is {found.noise_level:.3g}.")
     print(found.sentence)

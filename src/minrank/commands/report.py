@@ -27,9 +27,10 @@ from minrank.reports.audit_page import write_audit_reports
 from minrank.reports.export import FigureFormat, TableFormat, export_all
 from minrank.reports.stored import contents_of
 from minrank.results.audit import AuditFolder
-from minrank.results.out import OutFolder
+from minrank.results.out import WITH_RUNS, OutFolder, nearby
+from minrank.results.run import is_faulty
 from minrank.studies.collect import collect
-from minrank.tracking.publisher import Publisher, nearby, sync
+from minrank.tracking.publisher import Publisher, sync
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,10 +40,7 @@ class _Keys:
 
 
 def main(arguments: Sequence[str]) -> int:
-    flags = Flags("report").read(arguments)
-    if flags.help:
-        print(f"usage: {__doc__}")
-        return 0
+    flags = Flags("report", __doc__).read(arguments)
     options = [
         a for a in flags.arguments if "=" in a and not a.startswith("out=") and not Path(a).exists()
     ]
@@ -75,8 +73,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def _sweep(folder: OutFolder) -> tuple[str, bool]:
     sweep = collect(folder)
-    faulty = any(run.status == "failed" or run.beats_its_bound for run in sweep.runs)
-    return str(sweep), sweep.complete and not faulty
+    return str(sweep), sweep.complete and not any(map(is_faulty, sweep.runs))
 
 
 def _audit(folder: OutFolder) -> tuple[str, bool]:
@@ -84,4 +81,4 @@ def _audit(folder: OutFolder) -> tuple[str, bool]:
     return describe_audit(audit), audit.complete
 
 
-_REBUILD = {"sweep": _sweep, "search": _sweep, "audit": _audit}
+_REBUILD = dict.fromkeys(WITH_RUNS, _sweep) | {"audit": _audit}

@@ -21,8 +21,7 @@ from minrank.commands.compose import compose_points
 from minrank.commands.flags import Flags
 from minrank.commands.keys import read_keys
 from minrank.limits import Seed
-from minrank.results.out import OutFolder
-from minrank.tracking.publisher import nearby
+from minrank.results.out import OutFolder, nearby
 
 _PASSED_ON = ("logger", "hydra", "trainer.accelerator=")
 
@@ -36,10 +35,7 @@ class _Keys:
 
 
 def main(arguments: Sequence[str]) -> int:
-    flags = Flags("reproduce").read(arguments)
-    if flags.help:
-        print(f"usage: {__doc__}")
-        return 0
+    flags = Flags("reproduce", __doc__).read(arguments)
     passed = [argument for argument in flags.arguments if argument.startswith(_PASSED_ON)]
     keys = read_keys([argument for argument in flags.arguments if argument not in passed], _Keys)
     from minrank.studies.claim import Lab

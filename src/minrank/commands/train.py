@@ -17,16 +17,12 @@ from collections.abc import Sequence
 
 from minrank.commands.compose import compose_points, show_config
 from minrank.commands.flags import Flags
-from minrank.commands.help import list_keys
 from minrank.config.catalog import GROUPS
 from minrank.reports import vega
 
 
 def main(arguments: Sequence[str]) -> int:
-    flags = Flags("train", composes=True).read(arguments)
-    if flags.help:
-        print(f"usage: {__doc__}\n{list_keys([*GROUPS, 'experiment'], flags.config_dir)}")
-        return 0
+    flags = Flags("train", __doc__, groups=[*GROUPS, "experiment"]).read(arguments)
     points = compose_points(flags.arguments, flags.multirun, flags.config_dir)
     if flags.cfg:
         return show_config(points[0], flags.cfg)

@@ -16,10 +16,7 @@ from minrank.theory.checker import Certificate, Refused, check, read_certificate
 
 
 def main(arguments: Sequence[str]) -> int:
-    flags = Flags("verify").read(arguments)
-    if flags.help:
-        print(f"usage: {__doc__}")
-        return 0
+    flags = Flags("verify", __doc__).read(arguments)
     if len(flags.arguments) != 1:
         raise MinrankError("Give one file: minrank verify FILE")
     path = Path(flags.arguments[0])

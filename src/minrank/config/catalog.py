@@ -6,7 +6,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from minrank.errors import MinrankError, did_you_mean
+from minrank.errors import check_among
 
 Settings = dict[str, Any]
 """Flat settings, keyed as on the command line: `model`, `model.heads`, `rank`, ..."""
@@ -28,12 +28,7 @@ def choices(group: str, folders: Sequence[Path] = ()) -> list[str]:
 
 
 def check_choice(group: str, name: object, folders: Sequence[Path] = ()) -> None:
-    known = choices(group, folders)
-    if name not in known:
-        raise MinrankError(
-            f"{group}={name} does not exist.{did_you_mean(str(name), known)} "
-            f"The choices are {', '.join(known)}."
-        )
+    check_among(group, name, choices(group, folders))
 
 
 def read_choice(group: str, name: str) -> Settings:

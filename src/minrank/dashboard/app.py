@@ -8,14 +8,16 @@ from typing import Any, get_args
 
 from flask import Flask, Response, jsonify, request, url_for
 
-from minrank.dashboard.library import WITH_RUNS, Library
+from minrank.dashboard.library import Library
 from minrank.errors import MinrankError
 from minrank.reports import gallery, vega
+from minrank.reports.cells import as_table
 from minrank.reports.charts import Spec
 from minrank.reports.export import FigureFormat, TableFormat, export_figure, export_table
 from minrank.reports.page import sweep_contents, templates
-from minrank.reports.stored import contents_of
+from minrank.reports.stored import Contents
 from minrank.results.files import DamagedFile, read_json
+from minrank.results.out import WITH_RUNS
 from minrank.results.run import Run
 
 _TYPES = {
@@ -51,13 +53,13 @@ def make_app(root: Path) -> Flask:
     def asked_run() -> Run:
         return library.folder(request.args["in"]).read_run(request.args["run"])
 
-    def asked_contents() -> tuple[gallery.Charts, dict[str, gallery.Table]]:
+    def asked_contents() -> Contents:
         names = request.args.getlist("in")
         if "run" in request.args:
             return gallery.run_charts(asked_run()), {}
         if "compare" in request.args:
             return gallery.comparison_charts({name: library.sweep(name) for name in names}), {}
-        return contents_of(library.folder(request.args["in"]))
+        return library.contents(request.args["in"])
 
     @app.get("/")
     def index() -> str:
@@ -80,7 +82,7 @@ def make_app(root: Path) -> Flask:
             return page(
                 "results.html", most_charted=sys.maxsize, running=folder.is_locked(), **contents
             )
-        charts, tables = contents_of(folder)
+        charts, tables = library.contents(name)
         summary = read_json(folder.summary) if folder.summary.exists() else {}
         return page(
             "other.html",
@@ -133,7 +135,7 @@ def make_app(root: Path) -> Flask:
             "compare.html",
             title="Comparison",
             charts=gallery.comparison_charts(sweeps),
-            answers=gallery.as_table(rows),
+            answers=as_table(rows),
         )
 
     @app.get("/export/<name>.<kind>")

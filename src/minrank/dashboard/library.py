@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from minrank.dashboard.cache import SweepCache
 from minrank.errors import MinrankError
 from minrank.reports.labels import describe
-from minrank.reports.sweep import Sweep, read_sweep
+from minrank.reports.stored import Contents, contents_of
+from minrank.reports.sweep import Sweep
 from minrank.reports.tables import shared_settings
 from minrank.results.files import read_json
-from minrank.results.out import OutFolder
+from minrank.results.out import WITH_RUNS, OutFolder
+from minrank.results.run import is_faulty
 
-WITH_RUNS = ("sweep", "search")
 _OWN_FOLDERS = ("runs", "wandb", "slurm", "figures", "tables")
 _MOST_VERDICTS = 4
 
@@ -35,11 +37,12 @@ class Library:
                 f"{root} is not a folder. Give one that holds results, such as outputs."
             )
         self.root = root.resolve()
+        self._sweeps = SweepCache()
 
     def entries(self) -> list[Entry]:
-        return sorted(
-            map(self._entry, self._names()), key=lambda entry: entry.created, reverse=True
-        )
+        names = list(self._names())
+        self._sweeps.keep_only({self.root / name for name in names})
+        return sorted(map(self._entry, names), key=lambda entry: entry.created, reverse=True)
 
     def folder(self, name: str) -> OutFolder:
         """A link could lead anywhere, so none is followed."""
@@ -57,7 +60,10 @@ class Library:
         return OutFolder.open(path, follow_links=False)
 
     def sweep(self, name: str) -> Sweep:
-        return read_sweep(self.folder(name))
+        return self._sweeps.read(self.folder(name))
+
+    def contents(self, name: str) -> Contents:
+        return contents_of(self.folder(name), self._sweeps.read)
 
     def _names(self) -> Iterator[str]:
         for parent, folders, files in os.walk(self.root):
@@ -76,7 +82,7 @@ class Library:
             manifest, running = folder.read_manifest(), folder.is_locked()
             about, runs, flawed = "", None, False
             if manifest["kind"] in WITH_RUNS:
-                sweep = read_sweep(folder)
+                sweep = self._sweeps.read(folder)
                 shared = shared_settings(sweep)
                 about = describe({key: shared[key] for key in ("model", "task") if key in shared})
                 verdicts = [
@@ -84,9 +90,7 @@ class Library:
                     for v in sweep.verdicts
                 ]
                 runs, complete = len(sweep.runs), sweep.complete
-                flawed = bool(sweep.damaged) or any(
-                    r.status == "failed" or r.beats_its_bound for r in sweep.runs
-                )
+                flawed = bool(sweep.damaged) or any(map(is_faulty, sweep.runs))
             else:
                 summary = read_json(folder.summary) if folder.summary.exists() else {}
                 verdicts, complete = (

@@ -1,20 +1,18 @@
 """Fits one family of mixers to the data, and says whether it suits them."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from minrank.estimators.checks import LIMIT, ROUNDING, misfit
+from minrank.estimators.choices import Family
 from minrank.estimators.fixed_operator import fit_fixed_operator
 from minrank.estimators.gauss_newton import NOISE_FLOOR, AttentionFit, Fit
 from minrank.estimators.linalg import inverse_root
 from minrank.estimators.rank_test import RankTest, tail_test, wald_test
 from minrank.theory.spectra import energy_rank
-
-Family = Literal["softmax", "linear_qk", "fixed_operator"]
 
 _REWEIGHTINGS = 2
 _BEATEN = 1.5

@@ -1,7 +1,7 @@
 """Picks the family that fits, and reads a rank from it."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -9,11 +9,10 @@ from torch import Tensor
 
 from minrank.errors import MinrankError
 from minrank.estimators.baselines import paper_estimates
+from minrank.estimators.choices import Family, Mixer
 from minrank.estimators.closed_form import closed_form_rank
-from minrank.estimators.families import Attempt, Family, Problem, attempt, mask_could_win
+from minrank.estimators.families import Attempt, Problem, attempt, mask_could_win
 from minrank.estimators.linalg import inverse_root
-
-Mixer = Literal["auto", "softmax", "linear_qk", "fixed_operator"]
 
 WIDEST = 64
 """The Gauss-Newton system has width^4 entries."""

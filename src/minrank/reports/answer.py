@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from minrank.reports.verdict import Verdict, metric_name
+from minrank.reports.verdict import Verdict, known_ranks, metric_name
 from minrank.results.files import DamagedFile, read_json
 from minrank.results.out import OutFolder
 from minrank.results.run import Run
@@ -37,12 +37,10 @@ def answer(verdict: Verdict, runs: Sequence[Run], questions: Sequence[dict[str, 
     parts = [_trained(verdict, runs, facts)]
     if facts["stopped"]:
         parts.insert(0, f"The search is not finished: {facts['stopped']}. The same out resumes it.")
-    if (verdict.proven_lower_bound or 0) > 1:
-        parts.append(f"Proved: no rank under {verdict.proven_lower_bound} can solve it.")
-    elif (top := verdict.ranks[-1]).limit is not None and not verdict.meets(top.limit):
+    lower, top = verdict.proven_lower_bound or 1, verdict.ranks[-1]
+    if lower <= 1 and top.limit is not None and not verdict.meets(top.limit):
         parts.append(f"Proved: at rank {top.rank} the {verdict.bound_name} is {top.limit:.3g}.")
-    if verdict.constructed_rank:
-        parts.append(f"Constructed: rank {verdict.constructed_rank} does solve it.")
+    parts += known_ranks(lower, verdict.constructed_rank)
     if verdict.predicted_rank:
         parts.append(f"Predicted: rank {verdict.predicted_rank}.")
     if verdict.checkpoint:

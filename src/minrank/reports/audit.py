@@ -3,9 +3,8 @@
 import math
 from statistics import median
 
+from minrank.reports.cells import Table, aligned
 from minrank.results.audit import Audit, AuditedText, Row
-
-Table = list[list[str]]
 
 METHODS = {"plain": "plain SVD", "whitened": "whitened SVD", "allotted": "allotted by head"}
 MATRICES = {
@@ -175,13 +174,8 @@ def describe_audit(audit: Audit) -> str:
     for text in audit.texts:
         blocks += [
             "\n".join([f"{text.name}: {basis(audit, text)}", *text.notes]),
-            f"{_columns(rank_table(text))}\n{shares_sentence(text)}",
-            f"Nats added to the held-out loss:\n{_columns(loss_table(audit, text))}",
+            f"{aligned(rank_table(text))}\n{shares_sentence(text)}",
+            f"Nats added to the held-out loss:\n{aligned(loss_table(audit, text))}",
             f"{answer(audit, text)}\n{saving(audit, text)}",
         ]
     return "\n\n".join([*blocks, *unfinished(audit)])
-
-
-def _columns(table: Table) -> str:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)

@@ -1,13 +1,11 @@
 """An audit's charts, as Vega-Lite specs."""
 
 from dataclasses import dataclass
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from minrank.reports.audit import MATRICES, METHODS, SHARES
 from minrank.reports.charts import Spec
-from minrank.results.audit import REALISED_TOKENS, Audit, AuditedText, AuditFolder
+from minrank.results.audit import REALISED_TOKENS, Audit, AuditedText
 
 _SCHEMA = "https://vega.github.io/schema/vega-lite/v6.json"
 _COLOURS = ["#9aa3ad", "#4c78a8", "#e8862a"]
@@ -21,11 +19,6 @@ class Chart:
     """`loss`, or the column of heads.csv that it draws."""
     text: str
     spec: Spec
-
-
-def audit_charts(out: str | PathLike[str]) -> list[Spec]:
-    """Return the charts of an audit's folder, from its stored files alone."""
-    return [chart.spec for chart in charts_of(AuditFolder.open(Path(out)).read_audit())]
 
 
 def charts_of(audit: Audit) -> list[Chart]:

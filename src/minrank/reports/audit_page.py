@@ -8,7 +8,7 @@ from typing import Any
 from minrank.config.schema import show
 from minrank.reports import audit as words
 from minrank.reports.audit_charts import charts_of
-from minrank.reports.gallery import cell
+from minrank.reports.cells import cell
 from minrank.reports.page import render
 from minrank.results.audit import Audit, AuditedText, AuditFolder
 from minrank.results.files import write_atomic, write_csv, write_json

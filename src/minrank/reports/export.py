@@ -4,8 +4,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Literal, get_args
 
+from minrank.reports.cells import Table, cell
 from minrank.reports.charts import Spec
-from minrank.reports.gallery import Charts, Table, cell
+from minrank.reports.gallery import Charts
 from minrank.results.files import FORMAT, csv_text, write_atomic
 
 FigureFormat = Literal["pdf", "svg", "png"]

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from minrank.config.schema import show
 from minrank.config.spec import TASK_SIZES
+from minrank.reports.cells import Table, as_table
 from minrank.reports.charts import (
     Figure,
     Spec,
@@ -27,9 +27,6 @@ from minrank.results.run import Run
 
 Charts = dict[str, Callable[[], Spec]]
 """Each is drawn only when it is asked for."""
-
-Table = list[list[Any]]
-"""A header, then the rows."""
 
 _MOST_LINES, _MOST_HEAT_MAPS = 10, 6
 _KERNEL_RANKS = ("numerical_rank", "energy_rank", "rank_99")
@@ -158,17 +155,6 @@ def sweep_tables(sweep: Sweep) -> dict[str, Table]:
         "ranks": as_table(ranks),
         "runs": as_table(sweep.rows()),
     }
-
-
-def as_table(rows: Sequence[dict[str, Any]]) -> Table:
-    """Columns with nothing in them are left out."""
-    filled = {key for row in rows for key, value in row.items() if value is not None}
-    columns = [key for key in dict.fromkeys(key for row in rows for key in row) if key in filled]
-    return [columns, *([row.get(column) for column in columns] for row in rows)]
-
-
-def cell(value: Any) -> str:
-    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else show(value)
 
 
 def _drawable(verdict: Verdict) -> bool:

@@ -21,10 +21,10 @@ class Labels:
                     path = self._paths.setdefault((key, settings[key + SHA]), settings[key])
                     self._contents[path].add(settings[key + SHA])
         values: dict[str, set[str]] = defaultdict(set)
-        comparable = [self._comparable(settings) for settings in runs]
-        for settings in comparable:
-            for key, value in settings.items():
-                values[key].add(json.dumps(value, sort_keys=True))
+        for settings in runs:
+            for key, value in self._comparable(settings).items():
+                nested = isinstance(value, list | dict)
+                values[key].add(json.dumps(value, sort_keys=True) if nested else repr(value))
         varying = [key for key, seen in values.items() if len(seen) > 1]
         self.swept = [
             key
@@ -35,7 +35,8 @@ class Labels:
 
     def of(self, settings: Settings) -> Settings:
         """Return a run's values of the swept keys."""
-        comparable = self._comparable(settings)
+        needed = (name for key in self.swept for name in (key, key + SHA) if name in settings)
+        comparable = self._comparable({name: settings[name] for name in needed})
         return {key: comparable[key] for key in self.swept if key in comparable}
 
     def group(self, settings: Settings) -> Settings:

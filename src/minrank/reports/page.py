@@ -1,12 +1,14 @@
 """report.html: one file that opens offline."""
 
 from functools import cache
+from operator import call
 from typing import Any
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 from minrank.reports import vega
-from minrank.reports.gallery import cell, overview_charts, sections, sweep_tables
+from minrank.reports.cells import cell
+from minrank.reports.gallery import overview_charts, sections, sweep_tables
 from minrank.reports.labels import describe
 from minrank.reports.sweep import Sweep, problems
 from minrank.reports.tables import shared_settings
@@ -20,7 +22,7 @@ def templates(*packages: str) -> Environment:
     """Templates of the packages named come first, so they can replace the report's own."""
     loader = ChoiceLoader([PackageLoader(package) for package in (*packages, "minrank.reports")])
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
-    environment.filters["cell"] = cell
+    environment.filters.update(cell=cell, drawn=call)
     environment.globals["format"] = FORMAT
     return environment
 

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from minrank.reports.cells import Table, as_table
 from minrank.reports.charts import Figure, figure
-from minrank.reports.gallery import Charts, Table, as_table
+from minrank.reports.gallery import Charts
 
 
 def prediction_contents(summary: Mapping[str, Any]) -> tuple[Charts, dict[str, Table]]:

@@ -1,30 +1,35 @@
 """The charts and tables of any kind of `out` folder."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from minrank.errors import first_line
 from minrank.reports.audit_charts import charts_of
+from minrank.reports.cells import Table, as_table
 from minrank.reports.charts import Figure, figure
-from minrank.reports.gallery import Charts, Table, as_table, sweep_charts, sweep_tables
+from minrank.reports.gallery import Charts, sweep_charts, sweep_tables
 from minrank.reports.prediction import prediction_contents
-from minrank.reports.sweep import read_sweep
+from minrank.reports.sweep import Sweep, read_sweep
 from minrank.results.audit import Audit, AuditFolder
 from minrank.results.files import DamagedFile, read_json
-from minrank.results.out import OutFolder
+from minrank.results.out import WITH_RUNS, OutFolder
+
+Contents = tuple[Charts, dict[str, Table]]
+Reader = Callable[[OutFolder], Sweep]
 
 
-def contents_of(folder: OutFolder) -> tuple[Charts, dict[str, Table]]:
+def contents_of(folder: OutFolder, read: Reader = read_sweep) -> Contents:
     try:
-        return _contents(folder)
+        return _contents(folder, read)
     except (KeyError, TypeError) as error:
         raise DamagedFile(folder.path, first_line(error)) from error
 
 
-def _contents(folder: OutFolder) -> tuple[Charts, dict[str, Table]]:
+def _contents(folder: OutFolder, read: Reader) -> Contents:
     kind = folder.read_manifest()["kind"]
-    if kind in ("sweep", "search"):
-        sweep = read_sweep(folder)
+    if kind in WITH_RUNS:
+        sweep = read(folder)
         return sweep_charts(sweep), sweep_tables(sweep)
     if kind == "audit":
         return _audit(AuditFolder(folder.path).read_audit())
@@ -43,7 +48,7 @@ def _contents(folder: OutFolder) -> tuple[Charts, dict[str, Table]]:
     return {}, {}
 
 
-def _audit(audit: Audit) -> tuple[Charts, dict[str, Table]]:
+def _audit(audit: Audit) -> Contents:
     names = [text.name for text in audit.texts]
     charts: Charts = {
         chart.key + f"_{names.index(chart.text) + 1}" * (len(names) > 1): chart.spec.copy
@@ -52,7 +57,7 @@ def _audit(audit: Audit) -> tuple[Charts, dict[str, Table]]:
     return charts, {"truncation": as_table(audit.truncation), "heads": as_table(audit.heads)}
 
 
-def _certificate(certificate: dict[str, Any]) -> tuple[Charts, dict[str, Table]]:
+def _certificate(certificate: dict[str, Any]) -> Contents:
     # Existence bounds reach ranks that no float holds.
     floors = [
         {"rank": floor["rank"], "proved_error_floor": floor["error"]}

@@ -10,6 +10,7 @@ from typing import Any
 from minrank.config.catalog import Settings
 from minrank.errors import MinrankError
 from minrank.reports.answer import EFFORT, answer, read_questions
+from minrank.reports.cells import aligned
 from minrank.reports.labels import Labels, describe, sort_key
 from minrank.reports.verdict import Verdict, judge, metric_name
 from minrank.results.out import Contents, OutFolder
@@ -78,7 +79,7 @@ class Sweep:
         blocks = []
         for verdict in self.verdicts:
             title = [describe(verdict.settings)] if verdict.settings else []
-            blocks.append("\n".join([*title, *aligned(table(verdict)), verdict.sentence]))
+            blocks.append("\n".join([*title, aligned(table(verdict)), verdict.sentence]))
         found = problems(self)
         if len(found) > _MOST_LISTED:
             found[_MOST_LISTED:] = [
@@ -180,8 +181,3 @@ def _proved(run: Run) -> dict[str, Any]:
         for key in ("limit", "lower_bound")
         if bound.get(key) is not None
     }
-
-
-def aligned(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join([*map(str.ljust, row, widths)]).rstrip() for row in rows]

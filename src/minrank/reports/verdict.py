@@ -134,14 +134,16 @@ def judge(runs: Sequence[Run], settings: Settings) -> Verdict:
             ),
             None,
         ),
-        sentence=sentence + _known(known),
+        sentence=" ".join(
+            [sentence, *known_ranks(known.get("lower_bound"), known.get("constructed_rank"))]
+        ),
     )
 
 
-def _known(bound: dict[str, Any]) -> str:
-    lower, constructed = bound.get("lower_bound"), bound.get("constructed_rank")
-    proved = f" Proved: no rank under {lower} can solve it." if lower and lower > 1 else ""
-    return proved + (f" Constructed: rank {constructed} does solve it." if constructed else "")
+def known_ranks(lower: int | None, constructed: int | None) -> list[str]:
+    """Return a sentence for each thing that is known with no training."""
+    proved = [f"Proved: no rank under {lower} can solve it."] * ((lower or 0) > 1)
+    return proved + [f"Constructed: rank {constructed} does solve it."] * bool(constructed)
 
 
 def metric_name(metric: str) -> str:

@@ -17,6 +17,11 @@ from minrank.errors import MinrankError
 from minrank.results.files import DamagedFile, read_json, write_json
 from minrank.results.run import Run, RunFolder
 
+PathName = str | os.PathLike[str]
+
+WITH_RUNS = ("sweep", "search")
+"""The kinds of folder that hold runs."""
+
 _WRITTEN = (
     *("results.csv", "summary.json", "report.html", "certificate.json"),
     *("claims.csv", "heads.csv", "truncation.csv"),
@@ -152,6 +157,18 @@ class OutFolder:
             with os.scandir(folder) as entries:
                 if folder.is_symlink() or any(entry.is_symlink() for entry in entries):
                     raise DamagedFile(folder, "it is or holds a link, which is not followed")
+
+
+def out_path(out: PathName | None) -> Path | None:
+    """An empty name is usually an unset shell variable, and would mean the working folder."""
+    if out == "":
+        raise MinrankError("out is empty. Name a folder, or leave it out for a new one.")
+    return None if out is None else Path(out)
+
+
+def nearby(path: Path) -> str:
+    """Return a path from the working folder if it lies inside it."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def new_folder_name(name: str) -> Path:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import traceback
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -98,6 +99,11 @@ class Run:
         )
 
 
+def is_faulty(run: Run) -> bool:
+    """Whether the run points to a fault. Divergence does not: it is a result."""
+    return run.status == "failed" or run.beats_its_bound
+
+
 _RUN = TypeAdapter(Run)
 _NEEDED = {
     "settings": {"model", "task", "optimizer.lr", "trainer.max_steps"},
@@ -148,6 +154,10 @@ class RunFolder:
                 ]
         except (OSError, ValueError, TypeError, csv.Error) as error:
             raise DamagedFile(self.history, first_line(error)) from error
+
+    def write_traceback(self) -> None:
+        """Keep the exception that is being handled."""
+        write_atomic(self.error, traceback.format_exc())
 
     def write_result(self, run: Run) -> None:
         write_json(self.result, {k: v for k, v in asdict(run).items() if k != "folder"})

@@ -25,13 +25,12 @@ from minrank.reports.audit import describe_audit
 from minrank.reports.audit_page import write_audit_reports
 from minrank.results.audit import Audit, AuditFolder
 from minrank.results.files import DamagedFile, write_json
-from minrank.results.out import OutFolder
+from minrank.results.out import OutFolder, PathName, nearby, out_path
 from minrank.results.provenance import provenance
 from minrank.tasks.textfile import TextFile
 from minrank.tracking.loggers import CsvLogger, WandbLogger
-from minrank.tracking.publisher import Publisher, nearby
+from minrank.tracking.publisher import Publisher
 
-PathName = str | PathLike[str]
 Logger = WandbLogger | CsvLogger
 
 
@@ -72,9 +71,7 @@ def audit_model(
             "checkpoint must be a name or a folder. Save a loaded model and its tokenizer with "
             "save_pretrained, and give that folder."
         )
-    if out == "":
-        raise MinrankError("out is empty. Name a folder, or leave it out for a new one.")
-    logger = _logger(logger)
+    out, logger = out_path(out), _logger(logger)
     files = _open_texts([text] if isinstance(text, str | PathLike) else list(text))
     with closing(Meter(progress)) as meter:
         try:
@@ -96,7 +93,7 @@ def _run(
     checkpoint: str,
     files: dict[str, TextFile],
     settings: AuditSettings,
-    out: PathName | None,
+    out: Path | None,
     logger: Logger,
     meter: Meter,
 ) -> AuditFolder:
@@ -121,7 +118,7 @@ def _run(
         }
         model = subject.describe()
         texts = [_entry(name, own, model, settings) for name, own in windows.items()]
-        folder = AuditFolder(OutFolder.create(Path(out) if out else None, "audit", "audit").path)
+        folder = AuditFolder(OutFolder.create(out, "audit", "audit").path)
         stack.enter_context(folder.locked(meter.say))
         _refuse_another_model(folder, model)
         folder.write_manifest("audit", asdict(logger) if isinstance(logger, WandbLogger) else None)

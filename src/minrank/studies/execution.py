@@ -11,12 +11,12 @@ from minrank.reports.labels import Labels
 from minrank.reports.sweep import read_sweep
 from minrank.reports.tables import write_tables
 from minrank.results.files import DamagedFile
-from minrank.results.out import OutFolder
+from minrank.results.out import OutFolder, nearby
 from minrank.studies.progress import Notes, Progress
 from minrank.sweeps.launcher import Launcher
 from minrank.sweeps.plan import PlannedRun
 from minrank.tracking.loggers import CsvLogger, WandbLogger
-from minrank.tracking.publisher import Publisher, nearby
+from minrank.tracking.publisher import Publisher
 
 
 def unfinished(runs: Sequence[PlannedRun], folder: OutFolder) -> list[PlannedRun]:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from minrank.config.catalog import Settings
 from minrank.reports.sweep import Sweep, read_sweep
+from minrank.results.out import nearby
 from minrank.studies.collect import collect
 from minrank.studies.execution import executing, unfinished
 from minrank.studies.request import Request
 from minrank.sweeps.plan import plan
-from minrank.tracking.publisher import nearby
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,14 @@
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from minrank.errors import MinrankError
-from minrank.estimators.predict import Mixer, Prediction, check_size, estimate
+from minrank.estimators.choices import Method, Mixer
+from minrank.estimators.predict import Prediction, check_size, estimate
 from minrank.reports.page import render
 from minrank.reports.prediction import prediction_contents
 from minrank.results.files import write_atomic, write_json
@@ -20,8 +21,6 @@ from minrank.tasks.base import Task
 from minrank.threads import at_most_threads
 
 _NARROW = 16
-
-Method = Literal["gauss_newton", "closed_form", "numerical_rank", "energy_rank", "rank_99"]
 
 
 def predict_task(

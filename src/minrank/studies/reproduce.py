@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any, get_args
 
-from minrank.errors import MinrankError, did_you_mean
+from minrank.errors import MinrankError, check_among
 from minrank.reports.charts import figure
 from minrank.reports.export import export_figure
 from minrank.reports.page import render
@@ -34,11 +34,7 @@ def choose(names: list[str], papers: list[str]) -> list[Claim]:
         ("paper", papers, get_args(Paper)),
     ):
         for name in asked:
-            if name not in known:
-                raise MinrankError(
-                    f"{key}={name} does not exist.{did_you_mean(name, known)} "
-                    f"The choices are {', '.join(known)}."
-                )
+            check_among(key, name, known)
     chosen = [
         c for c in claims if c.name in (names or [c.name]) and c.paper in (papers or [c.paper])
     ]

@@ -8,7 +8,7 @@ from pathlib import Path
 from minrank.config.catalog import LAUNCHER, Settings, prefix
 from minrank.config.schema import build_section, check_value
 from minrank.errors import MinrankError
-from minrank.results.out import OutFolder, new_folder_name
+from minrank.results.out import OutFolder, new_folder_name, out_path
 from minrank.sweeps.launcher import Launcher
 from minrank.tracking.loggers import CsvLogger, WandbLogger
 
@@ -29,9 +29,7 @@ class Request:
             for key, value in shared.items():
                 if point.get(key) != value:
                     raise MinrankError(f"{key} is one for a whole sweep. Give it a single value.")
-        out = check_value("out", shared.get("out"), str | None)
-        if out == "":
-            raise MinrankError("out is empty. Name a folder, or leave it out for a new one.")
+        out = out_path(check_value("out", shared.get("out"), str | None))
         logger, launcher = build_section(shared, "logger"), build_section(shared, LAUNCHER)
         if not isinstance(logger, WandbLogger | CsvLogger):
             raise MinrankError(f"logger={shared['logger']} is not supported. Use wandb or csv.")
@@ -43,7 +41,7 @@ class Request:
             {k: v for k, v in point.items() if not _is_shared(k) and k != "trainer"}
             for point in points
         ]
-        return cls(own, None if out is None else Path(out), logger, launcher)
+        return cls(own, out, logger, launcher)
 
     def folder(self, create: bool = True, kind: str = "sweep") -> OutFolder:
         name = re.sub(r"\W", "_", f"{self.points[0]['model']}_{self.points[0]['task']}")

@@ -9,14 +9,14 @@ from minrank.errors import MinrankError
 from minrank.reports.answer import EFFORT
 from minrank.reports.sweep import read_sweep
 from minrank.results.files import write_json
-from minrank.results.out import OutFolder
+from minrank.results.out import OutFolder, nearby
+from minrank.results.run import is_faulty
 from minrank.studies.collect import collect
 from minrank.studies.execution import Execution, executing, unfinished
 from minrank.studies.grid import Outcome
 from minrank.studies.question import Question, Search
 from minrank.studies.request import Request
 from minrank.sweeps.plan import plan
-from minrank.tracking.publisher import nearby
 
 
 def run_search(
@@ -37,7 +37,7 @@ def run_search(
         if show:
             show(f"\n{sweep}\n\nReport: {nearby(folder.report)}")
     runs = [run for question in questions for run in question.runs.values()]
-    sound = not any(run.status == "failed" or run.beats_its_bound for run in runs)
+    sound = not any(map(is_faulty, runs))
     return Outcome(
         sweep, [run.run_id for run in runs], sound and (not stopped or not launcher.waits)
     )

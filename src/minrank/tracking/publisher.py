@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from minrank.errors import MinrankError, first_line
-from minrank.results.out import OutFolder
+from minrank.results.out import OutFolder, nearby
 from minrank.tracking.process import ClientProcess, Stalled
 
 Note = Callable[[str], None]
@@ -113,8 +113,3 @@ def sync(sweep: OutFolder, note: Note) -> None:
                 "Check `wandb login` and the network, then sync again."
             )
     note(f"Synced {total} W&B run(s).")
-
-
-def nearby(path: Path) -> str:
-    """Return a path from the working folder if it lies inside it."""
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

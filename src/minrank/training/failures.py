@@ -1,11 +1,10 @@
 """Keeps one run's failure from reaching the others."""
 
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from minrank.errors import first_line
-from minrank.results.files import WriteError, write_atomic
+from minrank.results.files import WriteError
 from minrank.training.active import ActiveRun
 
 
@@ -16,5 +15,5 @@ def contained(run: ActiveRun) -> Iterator[None]:
     except WriteError:
         raise
     except Exception as error:
-        write_atomic(run.folder.error, traceback.format_exc())
+        run.folder.write_traceback()
         run.fail(first_line(error))

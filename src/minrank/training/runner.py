@@ -1,13 +1,12 @@
 """Takes a list of runs to their stored results, in this process."""
 
-import traceback
 from collections.abc import Sequence
 
 import torch
 
 from minrank.config.spec import RunSpec
 from minrank.errors import first_line
-from minrank.results.files import WriteError, write_atomic
+from minrank.results.files import WriteError
 from minrank.results.out import OutFolder
 from minrank.training import interrupts
 from minrank.training.active import ActiveRun, store_failure
@@ -44,6 +43,6 @@ def _start(spec: RunSpec, sweep: OutFolder, device: torch.device, emit: Emit) ->
     except WriteError:
         raise
     except Exception as error:
-        write_atomic(sweep.run(spec.run_id).error, traceback.format_exc())
+        sweep.run(spec.run_id).write_traceback()
         store_failure(spec, sweep, emit, first_line(error))
         return None

@@ -1,0 +1,50 @@
+"""Keeps sweeps between requests, since a page and each of its charts all ask for the same one."""
+
+import os
+import threading
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from minrank.reports.sweep import Sweep, read_sweep
+from minrank.results.out import OutFolder
+
+
+class SweepCache:
+    def __init__(self) -> None:
+        self._held: dict[Path, tuple[list[object], Sweep]] = {}
+        self._lock = threading.Lock()
+
+    def read(self, folder: OutFolder) -> Sweep:
+        with self._lock:
+            # Taken first, so that a file that changes during the reading is read again next time.
+            stamps = _stamps(folder)
+            held, sweep = self._held.get(folder.path, (None, None))
+            # What is said of a pending run comes from SLURM, and no file shows when that changes.
+            if sweep is None or held != stamps or sweep.pending:
+                sweep = read_sweep(folder)
+                self._held[folder.path] = stamps, sweep
+            return sweep
+
+    def keep_only(self, paths: Collection[Path]) -> None:
+        with self._lock:
+            self._held = {path: held for path, held in self._held.items() if path in paths}
+
+
+def _stamps(folder: OutFolder) -> list[object]:
+    """Return something that changes whenever the reading of this folder would."""
+    stamps: list[object] = [_stamp(folder.search)]
+    with suppress(OSError), os.scandir(folder.path / "runs") as runs:
+        for run in runs:
+            stamps.append((run.name, run.is_symlink()))
+            with suppress(OSError), os.scandir(run) as files:
+                stamps += [(file.name, file.is_symlink() or _stamp(file)) for file in files]
+    return stamps
+
+
+def _stamp(file: os.PathLike[str]) -> tuple[int, ...] | None:
+    try:
+        found = os.lstat(file)
+    except OSError:
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
