@@ -21,6 +21,11 @@ LONGEST = 2048
 WIDEST_OUTPUT = 4096
 _FEWEST_SEQUENCES, _NUMBERS_PER_PARAMETER = 20, 3
 _NULL_VARIANCE = 1e-10
+# Without a mask and with one. Once a family fits, those that do not are given up early.
+_CHEAPEST_FIRST = (
+    ("fixed_operator", "linear_qk", "softmax"),
+    ("fixed_operator", "softmax", "linear_qk"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,7 +187,7 @@ def _attempts(problem: Problem, mixer: Mixer, causal: bool | None) -> list[Attem
         families.append("fixed_operator")
     attempts: list[Attempt] = []
     for masked in (False, True) if causal is None else (causal,):
-        for family in families:
+        for family in sorted(families, key=_CHEAPEST_FIRST[masked].index):
             fitting = [a.unexplained for a in attempts if not a.objection]
             # A fixed operator needs no mask: a triangular one is fitted like any other.
             if family != "fixed_operator" or all(a.family != family for a in attempts):
@@ -192,7 +197,7 @@ def _attempts(problem: Problem, mixer: Mixer, causal: bool | None) -> list[Attem
         best = _winner(attempts)
         if best and not any(mask_could_win(problem, a, best.unexplained) for a in attempts):
             break
-    return attempts
+    return sorted(attempts, key=lambda a: (a.causal, families.index(a.family)))
 
 
 def _winner(attempts: list[Attempt]) -> Attempt | None:
