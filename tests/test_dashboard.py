@@ -78,6 +78,8 @@ def test_list_filter_and_compare(page):
     expect(rows.filter(has_text="lengths")).to_contain_text("seq_len=4: Rank 4 is the smallest")
     expect(rows.filter(has_text="broken")).to_contain_text("has problems")
     expect(rows.filter(has_text="link")).to_have_count(0)
+    page.get_by_label("Filter").fill("trained_rank=4 runs=6")
+    expect(rows.locator(".name a")).to_have_text(["lengths"])
     page.get_by_label("Compare lengths").check()
     page.get_by_label("Filter").fill("model=linear_qk")
     expect(rows).to_have_count(2)
@@ -114,6 +116,11 @@ def test_every_kind_opens(page, kind):
     page.get_by_role("link", name=f"stored/{kind}").click()
     expect(page.locator(".verdict")).to_contain_text(re.compile("rank", re.IGNORECASE))
     expect(page.locator(".chart svg.marks").first).to_be_visible()
+
+
+def test_a_search_keeps_its_statements_apart(page):
+    page.get_by_role("link", name="stored/search").click()
+    expect(page.locator(".verdict b")).to_have_text(["Trained:", "Predicted:", "Checkpoint:"])
 
 
 def test_a_report_draws_with_no_server(page, root):

@@ -132,6 +132,17 @@ def test_the_sbatch_script_requeues_and_resumes(cluster, monkeypatch):
     assert minrank.load_sweep("out").runs[0].resumed_from > 0
 
 
+def test_a_dry_run_needs_no_answer_from_the_cluster(cli, monkeypatch):
+    for name in ("scontrol", "sbatch", "srun", "squeue"):
+        Path(name).write_text("#!/bin/sh\necho no controller >&2; exit 1\n")
+        Path(name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()))
+    code, out, _ = cli(*SLURM, "hydra.launcher.dry_run=true")
+    assert (code, "#SBATCH" in out) == (0, True)
+    code, _, err = cli(*SLURM)
+    assert (code, "no controller" in err) == (2, True)
+
+
 def test_without_slurm_it_says_so_and_a_dry_run_still_works(cli, monkeypatch):
     monkeypatch.setenv("PATH", "")
     code, _, err = cli(*SLURM)

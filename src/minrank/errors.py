@@ -1,4 +1,4 @@
-"""The one exception that users see, and help with wording it."""
+"""The one exception that users see, and help with wording messages."""
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
@@ -30,6 +30,15 @@ def check_among(key: str, name: object, known: Sequence[str]) -> None:
             f"{key}={name} does not exist.{did_you_mean(str(name), known)} "
             f"The choices are {', '.join(known)}."
         )
+
+
+def counted(count: int, noun: str) -> str:
+    """Return a count with its noun.
+
+    >>> counted(1, "run"), counted(2, "run")
+    ('1 run', '2 runs')
+    """
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def first_line(error: BaseException) -> str:

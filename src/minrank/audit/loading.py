@@ -11,7 +11,7 @@ from minrank.audit.families import family_of
 from minrank.audit.library import quietly, transformers
 from minrank.audit.settings import Precision
 from minrank.audit.subject import Subject
-from minrank.errors import MinrankError, first_line
+from minrank.errors import MinrankError, counted, first_line
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model"]
 _WEIGHTS = (["model*.safetensors"], ["pytorch_model*.bin"])
@@ -49,7 +49,7 @@ def _model(checkpoint: str, folder: Path, dtype: Precision) -> Any:
         ) from error
     if missing := sorted(loaded["missing_keys"]):
         raise MinrankError(
-            f"{checkpoint} lacks {len(missing)} weight(s) of a {type(model).__name__}, such as "
+            f"{checkpoint} lacks {counted(len(missing), 'weight')} of a {type(model).__name__}, such as "
             f"{missing[0]}, so its loss would mean nothing. Give a checkpoint that has its "
             "language-model head."
         )

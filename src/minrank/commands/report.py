@@ -21,7 +21,7 @@ from typing import Literal
 from minrank.commands.flags import Flags
 from minrank.commands.keys import read_keys
 from minrank.config.schema import check_value
-from minrank.errors import MinrankError
+from minrank.errors import MinrankError, counted
 from minrank.reports.audit import describe_audit
 from minrank.reports.audit_page import write_audit_reports
 from minrank.reports.export import FigureFormat, TableFormat, export_all
@@ -63,7 +63,7 @@ def main(arguments: Sequence[str]) -> int:
     print(f"{text}\n\nReport: {nearby(folder.report)}")
     if formats:
         count = export_all(folder.path, *contents_of(folder), formats)
-        print(f"Exported {count} file(s) into figures/ and tables/ beside it.")
+        print(f"Exported {counted(count, 'file')} into figures/ and tables/ beside it.")
     note = partial(print, file=sys.stderr)
     Publisher(folder, offline=True).finish(note, hint=not upload)
     if upload:

@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from minrank.dashboard.cache import SweepCache
-from minrank.errors import MinrankError
+from minrank.errors import MinrankError, counted
 from minrank.reports.labels import describe
 from minrank.reports.stored import Contents, contents_of
 from minrank.reports.sweep import Sweep
 from minrank.reports.tables import shared_settings
+from minrank.reports.verdict import Verdict, statements
 from minrank.results.files import read_json
 from minrank.results.out import WITH_RUNS, OutFolder
 from minrank.results.run import is_faulty
@@ -27,6 +28,7 @@ class Entry:
     state: str
     about: str = ""
     runs: int | None = None
+    trained_rank: str = ""
     verdicts: list[str]
 
 
@@ -80,41 +82,48 @@ class Library:
         try:
             folder = self.folder(name)
             manifest, running = folder.read_manifest(), folder.is_locked()
-            about, runs, flawed = "", None, False
             if manifest["kind"] in WITH_RUNS:
-                sweep = self._sweeps.read(folder)
-                shared = shared_settings(sweep)
-                about = describe({key: shared[key] for key in ("model", "task") if key in shared})
-                verdicts = [
-                    f"{describe(v.settings)}: {v.sentence}".removeprefix(": ")
-                    for v in sweep.verdicts
-                ]
-                runs, complete = len(sweep.runs), sweep.complete
-                flawed = bool(sweep.damaged) or any(map(is_faulty, sweep.runs))
+                entry = _sweep_entry(name, self._sweeps.read(folder))
             else:
                 summary = read_json(folder.summary) if folder.summary.exists() else {}
-                verdicts, complete = (
-                    [str(summary.get("sentence", ""))],
-                    bool(summary.get("complete")),
+                entry = Entry(
+                    name=name,
+                    state="finished" if summary.get("complete") else "unfinished",
+                    verdicts=[str(summary.get("sentence", ""))],
                 )
         except MinrankError as error:
             return Entry(name=name, state="unreadable", verdicts=[str(error)])
-        if len(verdicts) > _MOST_VERDICTS:
-            verdicts[_MOST_VERDICTS - 1 :] = [
-                f"... and {len(verdicts) - _MOST_VERDICTS + 1} more verdicts."
-            ]
-        return Entry(
-            name=name,
+        return replace(
+            entry,
             kind=str(manifest["kind"]),
             created=str(manifest.get("created", ""))[:19].replace("T", " "),
-            state="running"
-            if running
-            else "has problems"
-            if flawed
-            else "finished"
-            if complete
-            else "unfinished",
-            about=about,
-            runs=runs,
-            verdicts=verdicts,
+            state="running" if running else entry.state,
         )
+
+
+def _sweep_entry(name: str, sweep: Sweep) -> Entry:
+    shared = shared_settings(sweep)
+    verdicts = [_brief(verdict) for verdict in sweep.verdicts]
+    if len(verdicts) > _MOST_VERDICTS:
+        verdicts[_MOST_VERDICTS - 1 :] = [
+            f"... and {len(verdicts) - _MOST_VERDICTS + 1} more verdicts."
+        ]
+    if sweep.pending:
+        verdicts.append(f"Waiting for {counted(len(sweep.pending), 'run')}.")
+    ranks = sorted({v.smallest_solving_rank or 0 for v in sweep.verdicts} - {0})
+    flawed = sweep.damaged or any(map(is_faulty, sweep.runs))
+    return Entry(
+        name=name,
+        state="has problems" if flawed else "finished" if sweep.complete else "unfinished",
+        about=describe({key: shared[key] for key in ("model", "task") if key in shared}),
+        runs=len(sweep.runs),
+        trained_rank=" to ".join(map(str, dict.fromkeys(ranks[:1] + ranks[-1:]))),
+        verdicts=verdicts,
+    )
+
+
+def _brief(verdict: Verdict) -> str:
+    said = [
+        f"{kind} {text}" for kind, text in statements(verdict.sentence) if kind != "Checkpoint:"
+    ]
+    return f"{describe(verdict.settings)}: {' '.join(said).strip()}".removeprefix(": ")

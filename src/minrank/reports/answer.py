@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from minrank.errors import counted
 from minrank.reports.verdict import Verdict, known_ranks, metric_name
 from minrank.results.files import DamagedFile, read_json
 from minrank.results.out import OutFolder
@@ -59,7 +60,8 @@ def _trained(verdict: Verdict, runs: Sequence[Run], facts: dict[str, Any]) -> st
         rates = len({run.settings["optimizer.lr"] for run in own})
         steps = max(run.settings["trainer.max_steps"] for run in own)
         effort = (
-            f"fell short in {len(own)} runs, with {rates} learning rate(s) and up to {steps} steps"
+            f"fell short in {counted(len(own), 'run')}, with {counted(rates, 'learning rate')} "
+            f"and up to {steps} steps"
         )
     if solving is None:
         assert failing
@@ -83,5 +85,5 @@ def _trained(verdict: Verdict, runs: Sequence[Run], facts: dict[str, Any]) -> st
     if failing:
         text += f"; rank {failing} {effort}"
     if verdict.untested_ranks:
-        text += f"; {len(verdict.untested_ranks)} smaller rank(s) are untested"
+        text += f"; {counted(len(verdict.untested_ranks), 'smaller rank')} went untested"
     return f"{text}."

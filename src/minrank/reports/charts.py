@@ -57,15 +57,10 @@ def rank_curve(verdicts: Sequence[Verdict]) -> Spec:
     ]
     values = [*(p[key] for p in points for key in ("low", "high")), *(p["limit"] for p in limits)]
     scale = scale_for([*values, *targets])
+    spacing: dict[str, Any] = {"type": "log"} if ranks[-1] > 16 else {"zero": False}
     base = alt.Chart(alt.NamedData("points")).encode(
         x=alt.X("rank:Q", title="rank")
-        .scale(
-            type="log" if ranks[-1] > 16 else "linear",
-            domain=[ranks[0], ranks[-1]],
-            nice=False,
-            padding=14,
-            zero=False,
-        )
+        .scale(domain=[ranks[0], ranks[-1]], nice=False, padding=14, **spacing)
         .axis(values=ranks, format="d", labelOverlap=True)
     )
     if len(verdicts) > 1 or "sweep" in verdicts[0].settings:
@@ -88,9 +83,8 @@ def rank_curve(verdicts: Sequence[Verdict]) -> Spec:
             ),
             tooltip=["rank:Q", alt.Tooltip("median:Q", format=".3~g"), "solved:N"],
         ),
-        *_target_line(targets, verdicts[0].relative),
     ]
-    subtitle = "median and range over seeds"
+    subtitle = "median and range over seeds" + _add_target(layers, targets, verdicts[0].relative)
     if limits:
         proved = base.properties(data=alt.InlineData(limits))
         style: dict[str, Any] = {"color": _PROVED, "strokeDash": [2, 3], "strokeWidth": 2}
@@ -98,7 +92,7 @@ def rank_curve(verdicts: Sequence[Verdict]) -> Spec:
         layers.append(
             proved.mark_tick(color=_PROVED, orient="horizontal", size=12).encode(y="limit:Q")
         )
-        subtitle += f"; dotted: the proved {next(v.bound_name for v in verdicts if v.bound_name)}"
+        subtitle += f"\ndotted: the proved {next(v.bound_name for v in verdicts if v.bound_name)}"
     lower = verdicts[0].proven_lower_bound if len(verdicts) == 1 else None
     if lower and ranks[0] < lower <= ranks[-1]:
         mark = alt.Chart(alt.InlineData([{"rank": lower}])).encode(x="rank:Q")
@@ -111,7 +105,7 @@ def rank_curve(verdicts: Sequence[Verdict]) -> Spec:
 
 
 def needed_curve(verdicts: Sequence[Verdict], key: str) -> Spec:
-    """The rank needed against a size such as seq_len: trained, proved and constructed."""
+    """The rank needed against a size such as seq_len, by each way of knowing it."""
     points = [
         {
             key: verdict.settings[key],
@@ -123,6 +117,7 @@ def needed_curve(verdicts: Sequence[Verdict], key: str) -> Spec:
             ("trained", verdict.smallest_solving_rank),
             ("proved lower bound", verdict.proven_lower_bound),
             ("constructed", verdict.constructed_rank),
+            ("predicted", verdict.predicted_rank),
         )
         if rank and key in verdict.settings
     ]
@@ -209,8 +204,9 @@ def training_curves(runs: Sequence[Run], verdict: Verdict) -> Spec:
             tooltip=["rank:Q", "seed:Q", "step:Q", alt.Tooltip("value:Q", format=".3~g"), "run:N"],
         )
     )
-    layers = [lines, *_target_line(targets, verdict.relative)]
-    return finish(layers, "Training curves", "on held-out data, a line for each run", points)
+    layers = [lines]
+    subtitle = "held out, a line for each run" + _add_target(layers, targets, verdict.relative)
+    return finish(layers, "Training curves", subtitle, points)
 
 
 def scale_for(values: Sequence[Any], spread: float = 10) -> dict[str, Any]:
@@ -219,21 +215,18 @@ def scale_for(values: Sequence[Any], spread: float = 10) -> dict[str, Any]:
     return {"zero": False, "padding": 14}
 
 
-def _target_line(targets: set[float], relative: bool) -> list[Any]:
+def _add_target(layers: list[Any], targets: set[float], relative: bool) -> str:
+    """Return words for the subtitle. A label on the line would lie among the curves."""
     if len(targets) != 1:
-        return []
+        return ""
     line = alt.Chart(alt.InlineData([{"target": min(targets)}])).encode(y="target:Q")
-    label = alt.value("best + tolerance" if relative else "target")
-    return [
-        line.mark_rule(color=_TARGET, strokeDash=[5, 4]),
-        line.mark_text(color=_TARGET, align="left", dx=4, dy=-7).encode(x=alt.value(0), text=label),
-    ]
+    layers.append(line.mark_rule(color=_TARGET, strokeDash=[5, 4]))
+    return f"; red dashes: {'best + tolerance' if relative else 'the target'}"
 
 
 def finish(layers: Sequence[Any], title: str, subtitle: str, points: Sequence[Any]) -> Spec:
-    chart = alt.layer(*layers).properties(
-        width=_WIDTH, height=_HEIGHT, title=alt.Title(title, subtitle=subtitle, anchor="start")
-    )
+    heading = alt.Title(title, subtitle=subtitle.splitlines(), anchor="start")
+    chart = alt.layer(*layers).properties(width=_WIDTH, height=_HEIGHT, title=heading)
     spec: Spec = chart.configure_axis(gridColor="#eee").to_dict(validate=False)
     # Altair would walk and copy every point.
     spec.setdefault("datasets", {})["points"] = points

@@ -7,6 +7,8 @@ import altair as alt
 from minrank.reports.charts import Spec, finish, scale_for
 from minrank.reports.verdict import Verdict, metric_name
 
+_COLOURS = {"smallest solved": "#c0392b", "proved lower bound": "#2e7d32"}
+
 
 def heat_map(verdicts: Sequence[Verdict], key: str, subtitle: str) -> Spec:
     """The verdicts differ only in `key`."""
@@ -24,9 +26,8 @@ def heat_map(verdicts: Sequence[Verdict], key: str, subtitle: str) -> Spec:
     edges = [
         {key: v.settings[key], "rank": rank, "line": line}
         for v in verdicts
-        for line, rank in (
-            ("smallest solved", v.smallest_solving_rank),
-            ("proved lower bound", v.proven_lower_bound),
+        for line, rank in zip(
+            _COLOURS, (v.smallest_solving_rank, v.proven_lower_bound), strict=True
         )
         if rank
     ]
@@ -39,8 +40,9 @@ def heat_map(verdicts: Sequence[Verdict], key: str, subtitle: str) -> Spec:
     kind = scale_for([cell["median"] for cell in cells]).get("type", "linear")
     shade = shade.scale(type=kind, range=["#f7fbff", "#6baed6"], reverse=verdicts[0].maximize)
     grid = alt.Chart(alt.NamedData("points")).encode(x=x, y=y)
+    drawn = [line for line in _COLOURS if any(edge["line"] == line for edge in edges)]
     stroke = alt.Stroke("line:N", title=None).scale(
-        domain=["smallest solved", "proved lower bound"], range=["#c0392b", "#2e7d32"]
+        domain=drawn, range=[_COLOURS[n] for n in drawn]
     )
     dashes = alt.StrokeDash("line:N", legend=None, sort="descending")
     layers = [

@@ -6,12 +6,14 @@ from typing import Any
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
+from minrank.errors import counted
 from minrank.reports import vega
 from minrank.reports.cells import cell
 from minrank.reports.gallery import overview_charts, sections, sweep_tables
 from minrank.reports.labels import describe
 from minrank.reports.sweep import Sweep, problems
 from minrank.reports.tables import shared_settings
+from minrank.reports.verdict import statements
 from minrank.results.files import FORMAT
 
 _MOST_CHARTED = 100
@@ -22,7 +24,7 @@ def templates(*packages: str) -> Environment:
     """Templates of the packages named come first, so they can replace the report's own."""
     loader = ChoiceLoader([PackageLoader(package) for package in (*packages, "minrank.reports")])
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
-    environment.filters.update(cell=cell, drawn=call)
+    environment.filters.update(cell=cell, drawn=call, statements=statements)
     environment.globals["format"] = FORMAT
     return environment
 
@@ -43,7 +45,7 @@ def sweep_contents(sweep: Sweep) -> dict[str, Any]:
     )
     return {
         "title": sweep.out.name,
-        "subtitle": f"{headline} · {count} run{'s' * (count != 1)}".lstrip(" ·"),
+        "subtitle": f"{headline} · {counted(count, 'run')}".lstrip(" ·"),
         "problems": problems(sweep),
         "overview": overview_charts(sweep),
         "sections": sections(sweep),

@@ -12,7 +12,7 @@ from minrank.errors import MinrankError
 from minrank.reports.answer import EFFORT, answer, read_questions
 from minrank.reports.cells import aligned
 from minrank.reports.labels import Labels, describe, sort_key
-from minrank.reports.verdict import Verdict, judge, metric_name
+from minrank.reports.verdict import Verdict, judge, metric_name, statements
 from minrank.results.out import Contents, OutFolder
 from minrank.results.run import Run
 from minrank.sweeps.queue import describe_jobs
@@ -79,7 +79,8 @@ class Sweep:
         blocks = []
         for verdict in self.verdicts:
             title = [describe(verdict.settings)] if verdict.settings else []
-            blocks.append("\n".join([*title, aligned(table(verdict)), verdict.sentence]))
+            said = [" ".join(statement).strip() for statement in statements(verdict.sentence)]
+            blocks.append("\n".join([*title, aligned(table(verdict)), *said]))
         found = problems(self)
         if len(found) > _MOST_LISTED:
             found[_MOST_LISTED:] = [

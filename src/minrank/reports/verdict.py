@@ -1,15 +1,18 @@
 """From the runs of one problem to its smallest solving rank."""
 
+import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from minrank.config.catalog import Settings
+from minrank.errors import counted
 from minrank.results.run import Run
 
 _LEAST_EXPLAINED = 0.05
 _LEVEL = 0.05
+_KIND = re.compile(r"(?:^|(?<=\.) )((?:Trained|Proved|Constructed|Predicted|Checkpoint):) ")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,6 +149,16 @@ def known_ranks(lower: int | None, constructed: int | None) -> list[str]:
     return proved + [f"Constructed: rank {constructed} does solve it."] * bool(constructed)
 
 
+def statements(sentence: str) -> list[tuple[str, str]]:
+    """Split a verdict by the kind of each statement, where it names one.
+
+    >>> statements("Rank 2 solves it. Predicted: rank 3.")
+    [('', 'Rank 2 solves it.'), ('Predicted:', 'rank 3.')]
+    """
+    parts = ["", *_KIND.split(sentence)]
+    return [(kind, text) for kind, text in zip(parts[::2], parts[1::2], strict=True) if text]
+
+
 def metric_name(metric: str) -> str:
     return "held-out loss" if metric == "loss" else metric.replace("_", " ")
 
@@ -203,7 +216,7 @@ def _solved(
     best: dict[int, float],
     criterion: dict[str, Any],
 ) -> str:
-    seeds = f"{solving.solved} of {solving.runs} seed{'s' * (solving.runs > 1)}"
+    seeds = f"{solving.solved} of {counted(solving.runs, 'seed')}"
     if criterion["target"] is None:
         explained = _explained(best, criterion)
         unit = " of Y's variance" * _by_variance(criterion)

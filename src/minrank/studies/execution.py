@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 
 from minrank.config.build import forget_tasks
-from minrank.errors import MinrankError
+from minrank.errors import MinrankError, counted
 from minrank.reports.labels import Labels
 from minrank.reports.sweep import read_sweep
 from minrank.reports.tables import write_tables
@@ -44,7 +44,7 @@ class Execution:
             self.note(description)
         ranks = ",".join(map(str, sorted({run.spec.settings["rank"] for run in todo})))
         self.note(
-            f"Training {len(todo)} run{'s' * (len(todo) != 1)}{f' at rank={ranks}' * bool(todo)} "
+            f"Training {counted(len(todo), 'run')}{f' at rank={ranks}' * bool(todo)} "
             + f"in {nearby(folder.path)}"
             + f" ({len(runs) - len(todo)} already finished)" * (len(todo) < len(runs))
         )

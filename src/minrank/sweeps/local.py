@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from minrank.errors import MinrankError
+from minrank.errors import MinrankError, counted
 from minrank.limits import Count
 from minrank.results.out import OutFolder
 from minrank.sweeps.launcher import Launcher
@@ -81,7 +81,7 @@ class Stacked(_Local):
         workers = self._worker_count(runs, found, memory)
         reasons = {run.spec.run_id: why_not_stacked(run.spec) for run in runs}
         for reason, count in Counter(filter(None, reasons.values())).items():
-            emit(f"{count} run(s) train alone and not stacked, because {reason}.")
+            emit(f"{counted(count, 'run')} will train alone and not stacked, because {reason}.")
         stacks = pack(
             [run for run in runs if not reasons[run.spec.run_id]],
             size=self.stack_size,

@@ -15,7 +15,7 @@ import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 from submitit.slurm.slurm import _make_sbatch_string
 
-from minrank.errors import MinrankError, first_line
+from minrank.errors import MinrankError, counted, first_line
 from minrank.limits import Count, Positive, Whole
 from minrank.results.out import OutFolder
 from minrank.sweeps import queue
@@ -84,7 +84,7 @@ class Slurm(Launcher):
         )
         queued = queue.active_jobs(sweep)
         arrays = self._arrays([run for run in runs if run.spec.run_id not in queued])
-        lines = [f"Dry run: {len(arrays)} job array(s) would be submitted."]
+        lines = [f"Dry run: {counted(len(arrays), 'job array')} would be submitted."]
         for number, tasks in enumerate(arrays, start=1):
             lines.append(f"\nArray {number}:")
             for index, task in enumerate(tasks):
@@ -104,7 +104,7 @@ class Slurm(Launcher):
         queued = queue.active_jobs(sweep)
         fresh = [run for run in runs if run.spec.run_id not in queued]
         if len(fresh) < len(runs):
-            emit(f"{len(runs) - len(fresh)} run(s) are already in the queue.")
+            emit(f"Skipping {counted(len(runs) - len(fresh), 'run')} already in the queue.")
         for tasks in self._arrays(fresh):
             self._submit(tasks, sweep, emit)
         if self.wait:
@@ -114,7 +114,12 @@ class Slurm(Launcher):
     def _arrays(self, runs: Sequence[PlannedRun]) -> list[list[list[PlannedRun]]]:
         # A task splits its runs into stacks that fit, so only its duration limits its size.
         tasks = pack(runs, size=self.runs_per_task, memory=float("inf"), workers=1)
-        limit = self.max_array_size or _cluster_array_limit()
+        try:
+            limit = self.max_array_size or _cluster_array_limit()
+        except MinrankError:
+            if not self.dry_run:
+                raise
+            limit = _DEFAULT_ARRAY_LIMIT
         return [tasks[start : start + limit] for start in range(0, len(tasks), limit)]
 
     def _options(self) -> dict[str, Any]:
@@ -155,7 +160,7 @@ class Slurm(Launcher):
         queue.record(sweep, {run.spec.run_id: job.job_id for job, task in owners for run in task})
         emit(
             f"Submitted SLURM job {jobs[0].job_id.partition('_')[0]}: "
-            f"{sum(map(len, tasks))} run(s) in {len(tasks)} task(s)."
+            f"{counted(sum(map(len, tasks)), 'run')} in {counted(len(tasks), 'task')}."
         )
 
 

@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from minrank.errors import MinrankError, first_line
+from minrank.errors import MinrankError, counted, first_line
 from minrank.limits import available_memory, require_memory
 
 _SAVE = 'Save the arrays with numpy.savez("data.npz", X=X, Y=Y).'
@@ -144,6 +144,6 @@ def require_finite(label: str, array: Tensor) -> None:
         what = "NaN" if array.isnan().any() else "infinite"
         first = [int(i) for i in np.unravel_index(int(bad.flatten().byte().argmax()), bad.shape)]
         raise MinrankError(
-            f"{label} has {int(bad.sum())} {what} value(s), the first at {first}. "
+            f"{label} has {counted(int(bad.sum()), what + ' value')}, the first at {first}. "
             "Drop those sequences or fill them in."
         )

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from minrank.errors import MinrankError
+from minrank.errors import MinrankError, counted
 from minrank.limits import Positive, Seed, Share
 from minrank.tasks.base import IGNORED, Criterion, Signature, Split, Task, pad
 from minrank.tasks.layout import Dataset, MaskMeaning, Targets, read_dataset
@@ -91,7 +91,7 @@ class FileTask(Task):
         target = (
             f"one of {signature.output_size} classes"
             if signature.outputs == "labels"
-            else f"{signature.output_size} number(s)"
+            else counted(signature.output_size, "number")
         )
         masked = "scored" in train or (
             signature.outputs == "labels" and bool((train["y"] == IGNORED).any())

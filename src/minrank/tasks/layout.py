@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minrank.errors import MinrankError
+from minrank.errors import MinrankError, counted
 from minrank.tasks.arrays import read_arrays, require_finite
 from minrank.tasks.base import IGNORED, Signature, Split, take
 
@@ -170,7 +170,7 @@ def _hold_out(path: Path, x: Tensor, share: float, seed: int) -> Tensor:
     ids = np.array([seen.setdefault(hash(row.tobytes()), len(seen)) for row in x.numpy()])
     if len(seen) < _FEWEST_SEQUENCES:
         raise MinrankError(
-            f"{path} has {len(seen)} distinct sequence(s), too few to hold some out. "
+            f"{path} has {counted(len(seen), 'distinct sequence')}, too few to hold some out. "
             f"Give at least {_FEWEST_SEQUENCES}; hundreds are better."
         )
     count = min(max(round(share * len(seen)), 1), len(seen) - 1)

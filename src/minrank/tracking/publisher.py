@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from minrank.errors import MinrankError, first_line
+from minrank.errors import MinrankError, counted, first_line
 from minrank.results.out import OutFolder, nearby
 from minrank.tracking.process import ClientProcess, Stalled
 
@@ -112,4 +112,4 @@ def sync(sweep: OutFolder, note: Note) -> None:
                 f"W&B did not take {len(remaining)} of {total} runs ({cause}). They are kept. "
                 "Check `wandb login` and the network, then sync again."
             )
-    note(f"Synced {total} W&B run(s).")
+    note(f"Synced {counted(total, 'W&B run')}.")

@@ -55,7 +55,7 @@ for (const box of document.querySelectorAll("[data-filters]")) {
   const heads = [...table.tHead.rows[0].cells];
   const isTicked = (row) => !table.dataset.link && row.draw().querySelector(":checked");
   function show() {
-    const matches = matcher(box.value, heads.map((head) => head.textContent.toLowerCase()));
+    const matches = matcher(box.value, heads.map((head) => head.textContent.toLowerCase().replaceAll(" ", "_")));
     const found = rows.filter((row) => matches(row) || isTicked(row));
     const drawn = table.dataset.link ? found.slice(0, MOST_ROWS) : found;
     table.tBodies[0].replaceChildren(...drawn.map((row) => row.draw()));
