@@ -29,6 +29,8 @@ class Figure:
     y: str
     series: str | None = None
     subtitle: str = ""
+    from_zero: bool = False
+    """Whether a linear y axis starts at 0, so that nearly equal values look it."""
 
 
 def rank_curve(verdicts: Sequence[Verdict]) -> Spec:
@@ -148,9 +150,10 @@ def figure(layout: Figure, rows: Sequence[Mapping[str, Any]]) -> Spec:
     else:
         x = x.sort(xs).axis(labelAngle=0 if len(xs) <= 5 else -30, labelLimit=200)
     y = alt.Y("y:Q", title=layout.y.replace("_", " "))
-    y = y.scale(**scale_for([point["y"] for point in points], spread=30)).axis(
-        format=".3~g", tickCount=5
-    )
+    scale = scale_for([point["y"] for point in points], spread=30)
+    if layout.from_zero and "type" not in scale:
+        scale["zero"] = True
+    y = y.scale(**scale).axis(format=".3~g", tickCount=5)
     base = alt.Chart(alt.NamedData("points")).encode(x=x)
     if layout.series:
         names = list(dict.fromkeys(point["series"] for point in points))
@@ -225,7 +228,7 @@ def _add_target(layers: list[Any], targets: set[float], relative: bool) -> str:
 
 
 def finish(layers: Sequence[Any], title: str, subtitle: str, points: Sequence[Any]) -> Spec:
-    heading = alt.Title(title, subtitle=subtitle.splitlines(), anchor="start")
+    heading = alt.Title(title, subtitle=subtitle.splitlines() or "", anchor="start")
     chart = alt.layer(*layers).properties(width=_WIDTH, height=_HEIGHT, title=heading)
     spec: Spec = chart.configure_axis(gridColor="#eee").to_dict(validate=False)
     # Altair would walk and copy every point.

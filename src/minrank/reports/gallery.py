@@ -116,7 +116,11 @@ def run_charts(run: Run) -> Charts:
             for index, value in enumerate(values, start=1)
         ]
         layout = Figure(
-            title="Spectrum of the learned kernel", x="direction", y="singular_value", series="head"
+            title="Spectrum of the learned kernel",
+            x="direction",
+            y="singular_value",
+            series="head",
+            from_zero=True,
         )
         charts["spectrum"] = partial(figure, layout, rows)
     return charts

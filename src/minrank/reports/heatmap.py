@@ -49,7 +49,7 @@ def heat_map(verdicts: Sequence[Verdict], key: str, subtitle: str) -> Spec:
         grid.mark_rect(stroke="white").encode(
             color=shade, tooltip=[alt.Tooltip("median:Q", format=".3~g"), "solved:N"]
         ),
-        grid.mark_text(dx=20, dy=-9, fontSize=10).encode(text="solved:N"),
+        grid.mark_text(dx=20, dy=-9 if len(ranks) < 8 else -5, fontSize=10).encode(text="solved:N"),
         alt.Chart(alt.InlineData(edges))
         .mark_line(strokeWidth=2.5)
         .encode(x=x, y=y, stroke=stroke, strokeDash=dashes),
