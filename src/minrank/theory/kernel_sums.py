@@ -47,12 +47,14 @@ def log_kernel_sums(q: Features, k: Features, v: Values, causal: bool) -> Values
     sketch = k.new_zeros(k.shape[-1], v.shape[-1])
     peak = k.new_full((1, k.shape[-1]), ABSENT)
     sums = []
-    for qs, ks, vs in zip(*(part.split(_LOG_CHUNK, -2) for part in (q, k, v)), strict=True):
-        later = torch.ones(ks.shape[-2], ks.shape[-2], dtype=torch.bool, device=k.device).triu(1)
-        pairs = (qs[..., None, :] + ks[..., None, :, :]).masked_fill(later[..., None], -torch.inf)
-        past = qs + peak
-        top = torch.maximum(pairs.amax(-2), past).detach().amax(-1, keepdim=True)
-        sums.append((past - top).exp() @ sketch + (pairs - top[..., None]).exp().sum(-1) @ vs)
-        before, peak = peak, torch.maximum(peak, ks.detach().amax(-2, keepdim=True))
-        sketch = (before - peak).exp().mT * sketch + (ks - peak).exp().mT @ vs
+    chunks = list(zip(*(part.split(_LOG_CHUNK, -2) for part in (q, k, v)), strict=True))
+    for index, (qs, ks, vs) in enumerate(chunks):
+        later = k.new_full((ks.shape[-2], ks.shape[-2]), -torch.inf).triu(1)
+        pairs, past = qs[..., None, :] + ks[..., None, :, :] + later[..., None], qs + peak
+        top = torch.maximum(*(t.detach().amax(-1, keepdim=True) for t in (pairs.flatten(-2), past)))
+        own = (pairs - top[..., None]).exp().sum(-1) @ vs
+        sums.append((past - top).exp() @ sketch + own if index else own)
+        if index + 1 < len(chunks):
+            before, peak = peak, torch.maximum(peak, ks.detach().amax(-2, keepdim=True))
+            sketch = (before - peak).exp().mT * sketch + (ks - peak).exp().mT @ vs
     return torch.cat(sums, -2)
