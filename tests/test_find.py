@@ -34,6 +34,22 @@ def test_a_bracket_finds_the_threshold_from_any_start_despite_unlucky_trials(see
     assert len(solved) <= 120
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_a_longer_run_is_not_judged_against_a_shorter_reference(seed):
+    rng = random.Random(seed)
+    true_rank = rng.randint(2, 60)
+    # Short runs hardly show what rank does, and every long run beats them all.
+    slope = {1: 0.004, 2: 0.02}
+    start = [rng.randint(1, 64), 64]
+    bracket = Bracket(ranks=range(1, 65), start=start, seeds=2, guessed=seed % 2, relative=True)
+    losses, solved = {}, {}
+    while trials := bracket.next(solved):
+        losses |= {t: 4 / t.length + slope[t.length] * max(0, true_rank - t.rank) for t in trials}
+        solved = {trial: loss <= min(losses.values()) + 0.01 for trial, loss in losses.items()}
+    assert bracket.solving(solved) == true_rank
+    assert len(solved) <= 120
+
+
 def test_a_bracket_gives_the_largest_rank_a_second_chance_before_giving_up():
     solved = play(Bracket(ranks=range(1, 17), start=[1], seeds=1), lambda trial: False)
     assert {trial.rank for trial in solved if trial.length > 1} == {16}

@@ -32,10 +32,16 @@ class Bracket:
     seeds: int
     guessed: bool = False
     """Whether `start` comes from a prediction."""
+    relative: bool = False
+    """Whether the best run sets the target, with the largest rank as the reference."""
 
     def next(self, solved: Mapping[Trial, bool]) -> list[Trial]:
         """Return the trials to run, or none if the search is over."""
         rescued = {trial.rank for trial, success in solved.items() if success and trial.length > 1}
+        reference = [trial for trial in self._second_chance(self.ranks[-1]) if trial not in solved]
+        if rescued and self.relative and reference:
+            # The success may only show that the reference had less training.
+            return reference
         if rescued:
             doubted = self._under_rescued(solved, len(rescued))
         elif self.guessed and self.solving(solved) and not self.failing(solved):

@@ -73,7 +73,11 @@ class Question:
                     task, mixer=family, causal=causal, baselines=False
                 ).predicted_rank
         self.bracket = Bracket(
-            ranks=ranks, start=self._start(ranks), seeds=search.seeds, guessed=bool(self.predicted)
+            ranks=ranks,
+            start=self._start(ranks),
+            seeds=search.seeds,
+            guessed=bool(self.predicted),
+            relative=self.relative,
         )
 
     def next(self) -> list[Trial]:
