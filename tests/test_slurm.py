@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -51,7 +52,10 @@ def training_job():
 
 
 def restart_at_once(job):
+    """Skip most of the two minutes for which Slurm holds a requeued job."""
     wait_for(lambda: queue() == [job, "PENDING"])
+    # Slurm can lose a job that starts again within a second of its requeue.
+    time.sleep(2)
     slurm("scontrol", "update", f"job={job}", "StartTime=now")
 
 
