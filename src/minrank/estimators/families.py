@@ -94,7 +94,7 @@ def attempt(problem: Problem, family: Family, causal: bool, rival: float) -> Att
 
 def mask_could_win(problem: Problem, found: Attempt, rival: float) -> bool:
     """Whether a mask comes near the share `rival`, with the kernel found or uniform attention."""
-    if found.family == "fixed_operator" or found.causal:
+    if found.family == "fixed_operator":
         return False
     value = problem.value
     fitter = AttentionFit(

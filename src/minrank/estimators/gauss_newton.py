@@ -76,6 +76,7 @@ class AttentionFit:
         self.x, self.y, self.known = x, y, value
         self.mixer, self.causal, self.affine = mixer, causal, affine
         self.linear = mixer == "linear_qk"
+        self.least_noise = NOISE_FLOOR * y.square().mean().item()
         self.queries = with_one(x) if affine else x
         self.keys = self.queries if self.linear else x
         self.chunk = chunk_size(x.shape[1], x.shape[2] + 1)
@@ -115,7 +116,7 @@ class AttentionFit:
     def _step(self, fit: Fit, gradient: Tensor, factor: Tensor) -> tuple[Tensor, bool]:
         """Return the Newton step, and whether it is small beside the estimate's own error."""
         step = torch.cholesky_solve(gradient[:, None], factor)[:, 0]
-        noise = max(fit.noise, NOISE_FLOOR * self.y.square().mean().item())
+        noise = max(fit.noise, self.least_noise)
         return step.view_as(fit.kernel), (gradient @ step).item() < _CONVERGED * len(step) * noise
 
     def evaluate(self, kernel: Tensor) -> tuple[Fit, Float[Tensor, "s n c"]]:

@@ -187,16 +187,16 @@ def _attempts(problem: Problem, mixer: Mixer, causal: bool | None) -> list[Attem
         families.append("fixed_operator")
     attempts: list[Attempt] = []
     for masked in (False, True) if causal is None else (causal,):
+        # With short sequences or much noise, a family without a mask can pass on causal data.
+        best = _winner(attempts) if attempts else None
+        if best and not any(mask_could_win(problem, a, best.unexplained) for a in attempts):
+            break
         for family in sorted(families, key=_CHEAPEST_FIRST[masked].index):
             fitting = [a.unexplained for a in attempts if not a.objection]
             # A fixed operator needs no mask: a triangular one is fitted like any other.
             if family != "fixed_operator" or all(a.family != family for a in attempts):
                 own_mask = masked and family != "fixed_operator"
                 attempts.append(attempt(problem, family, own_mask, min(fitting, default=torch.inf)))
-        # With short sequences or much noise, a family without a mask can pass on causal data.
-        best = _winner(attempts)
-        if best and not any(mask_could_win(problem, a, best.unexplained) for a in attempts):
-            break
     return sorted(attempts, key=lambda a: (a.causal, families.index(a.family)))
 
 
