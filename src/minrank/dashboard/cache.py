@@ -1,7 +1,6 @@
 """Keeps sweeps between requests, since a page and each of its charts all ask for the same one."""
 
 import os
-import threading
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -11,24 +10,24 @@ from minrank.results.out import OutFolder
 
 
 class SweepCache:
+    """Needs no lock: at worst, two requests both read a sweep that is not held yet."""
+
     def __init__(self) -> None:
         self._held: dict[Path, tuple[list[object], Sweep]] = {}
-        self._lock = threading.Lock()
 
     def read(self, folder: OutFolder) -> Sweep:
-        with self._lock:
-            # Taken first, so that a file that changes during the reading is read again next time.
-            stamps = _stamps(folder)
-            held, sweep = self._held.get(folder.path, (None, None))
-            # What is said of a pending run comes from SLURM, and no file shows when that changes.
-            if sweep is None or held != stamps or sweep.pending:
-                sweep = read_sweep(folder)
-                self._held[folder.path] = stamps, sweep
-            return sweep
+        # Taken first, so that a file that changes during the reading is read again next time.
+        stamps = _stamps(folder)
+        held, sweep = self._held.get(folder.path, (None, None))
+        # What is said of a pending run comes from SLURM, and no file shows when that changes.
+        if sweep is None or held != stamps or sweep.pending:
+            sweep = read_sweep(folder)
+            self._held[folder.path] = stamps, sweep
+        return sweep
 
     def keep_only(self, paths: Collection[Path]) -> None:
-        with self._lock:
-            self._held = {path: held for path, held in self._held.items() if path in paths}
+        # Another request may add to it meanwhile, hence the copy.
+        self._held = {path: held for path, held in self._held.copy().items() if path in paths}
 
 
 def _stamps(folder: OutFolder) -> list[object]:
