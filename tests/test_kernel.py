@@ -11,6 +11,7 @@ from minrank import KernelAttention, Signature
 from minrank.errors import UnsupportedRank
 from minrank.models.mixers.feature_maps import FeatureName
 from minrank.signature import EQUIVARIANT, LOW_RANK_OUTPUT, NONNEGATIVE_KERNEL
+from minrank.theory.kernel_sums import pairwise_means
 
 MAPS = get_args(FeatureName)
 RANK = 6
@@ -77,6 +78,31 @@ def test_the_sketch_equals_the_quadratic_form_and_so_do_its_gradients(name, caus
     torch.testing.assert_close(mixer.matrix(x, mask), weights)
     torch.testing.assert_close(*(torch.autograd.grad(o.sin().sum(), x) for o in (got, expected)))
     assert mixer.features(x, None)[0].shape[-1] == RANK
+
+
+@pytest.mark.parametrize("n", [2, 3, 20])
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("name", MAPS)
+def test_asking_at_a_few_positions_gives_their_predictions_and_gradients(name, causal, padded, n):
+    options = {"heads": 2, "layers": 2, "readout": "query", "causal": causal, "bias": True}
+    model = build(name, n=n, signature={"padded": padded}, **options).double()
+    x, at = torch.randn(4, n, 8 + padded, dtype=torch.double), torch.randint(n, (4, 2))
+    got, expected = model(x, at), model(x)[torch.arange(4)[:, None], at]
+    torch.testing.assert_close(got, expected)
+    weights = list(model.parameters())
+    torch.testing.assert_close(
+        *(torch.autograd.grad(o.sin().sum(), weights) for o in (got, expected))
+    )
+
+
+@pytest.mark.parametrize("spread", [1, 1000])
+def test_the_pairwise_form_is_the_weighted_mean_however_far_apart_the_logarithms_are(spread):
+    torch.manual_seed(0)
+    q, k, v = spread * torch.randn(9, 2, 6), spread * torch.randn(9, 4, 6), torch.randn(9, 4, 5)
+    log_kernel = (q.double()[:, :, None] + k.double()[:, None]).logsumexp(-1)
+    expected = (log_kernel.softmax(-1) @ v.double()).float()
+    torch.testing.assert_close(pairwise_means(q, k, v), expected, atol=1e-4, rtol=0)
 
 
 def test_performer_features_estimate_the_softmax_kernel():

@@ -5,7 +5,9 @@ from helpers import attention_data, sweep
 from torch import nn
 
 import minrank
+from minrank.models.base import predict
 from minrank.models.mixers.attention import FUSED_FROM
+from minrank.training.parts import narrowed
 
 
 def overfitting_run(name, third_scale=1.0):
@@ -71,3 +73,28 @@ def test_fused_attention_and_chosen_positions_give_the_plain_logits(causal, rank
     torch.testing.assert_close(mixer.attend(h, None), plain)
     x, at = torch.randint(9, (2, FUSED_FROM)), torch.randint(FUSED_FROM, (2, 5))
     torch.testing.assert_close(model(x, at), model(x)[torch.arange(2)[:, None], at])
+
+
+class ReadsEveryPosition(minrank.Witness):
+    def loss(self, prediction, batch):
+        return super().loss(prediction, batch) + prediction[:, 1].square().mean()
+
+
+@pytest.mark.parametrize(
+    ("make", "causal", "positions"),
+    [
+        (minrank.Witness, False, 1),
+        (minrank.Witness, True, 1),
+        (minrank.MinIp, False, 3),
+        (minrank.MinIp, True, 1),
+        (ReadsEveryPosition, False, 3),
+    ],
+)
+def test_a_task_that_scores_one_query_gets_only_that_prediction(make, causal, positions):
+    task = make(bits=4, causal=causal)
+    model = minrank.KernelAttention(signature=task.signature, rank=3, init_scale=0.5)
+    whole = task.splits[1]
+    part = narrowed(whole, model, task)
+    prediction = predict(model, part)
+    assert prediction.shape[1] == positions
+    torch.testing.assert_close(task.loss(prediction, part), task.loss(model(whole["x"]), whole))

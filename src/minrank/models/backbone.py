@@ -169,12 +169,13 @@ class Backbone(Model):
         *earlier, last = self.backbone_layers
         for layer in earlier:
             h = layer(h, mask, self.stream_dropout)
-        o = last(h, mask, self.stream_dropout) if self.has_blocks else last.mix(h, mask)
-        token = encoded if self.has_blocks else h
-        if at is not None:
-            o, token = (
-                part.gather(1, at[..., None].expand(-1, -1, part.shape[-1])) for part in (o, token)
-            )
+        token = _only(encoded if self.has_blocks else h, at)
+        if self.has_blocks:
+            o = _only(last(h, mask, self.stream_dropout), at)
+        elif at is not None and last.attends and last.mixer.can_skip_queries:
+            o = last.mixer(h, mask, token)
+        else:
+            o = _only(last.mix(h, mask), at)
         y = o if self.readout is None else self.readout(o, token)
         if self.offset is not None:
             y = y + self.offset
@@ -316,6 +317,10 @@ def _feed_forward(size: int) -> nn.Module:
     return nn.Sequential(
         nn.LayerNorm(size), nn.Linear(size, 4 * size), nn.GELU(), nn.Linear(4 * size, size)
     )
+
+
+def _only(h: Float[Tensor, "b n w"], at: Int[Tensor, "b k"] | None) -> Float[Tensor, "b k w"]:
+    return h if at is None else h.gather(1, at[..., None].expand(-1, -1, h.shape[-1]))
 
 
 def _pool(y: Float[Tensor, "b n e"], mask: Mask) -> Float[Tensor, "b e"]:

@@ -51,6 +51,19 @@ class OverlapTask(Task):
             causal=self.causal,
         )
 
+    @property
+    def only_scored(self) -> int | None:
+        """The one position that is scored, if a prediction for it alone is all that is read.
+
+        It is the first or the last, so `errors` finds it in such a prediction too.
+        """
+        readers = ("errors", "loss", "objective", "metrics", "sequence_scores")
+        if any(getattr(type(self), name) is not getattr(OverlapTask, name) for name in readers):
+            return None
+        if self.scored == slice(1):
+            return 0
+        return self.seq_len - 1 if self.scored == slice(-1, None) else None
+
     def labelled(self, sequences: Words) -> Split:
         x = torch.tensor(sequences, dtype=torch.float32)
         return {"x": x, "y": least_overlaps(x, self.scored)}

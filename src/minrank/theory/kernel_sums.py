@@ -56,6 +56,16 @@ def _in_chunks(x: Float[Tensor, "... n k"]) -> Float[Tensor, "... chunks chunk k
     return x.unflatten(-2, (-1, _CHUNK))
 
 
+def pairwise_means(q: Features, k: Features, v: Values) -> Values:
+    """Take the features' logarithms, and return each query's sum divided by its normaliser.
+
+    That is one softmax over every key's every feature. It is quadratic, so it suits very few tokens.
+    """
+    terms = q.unsqueeze(-2) + k.unsqueeze(-3)
+    weights = terms.flatten(-2).softmax(-1).view_as(terms).sum(-1, keepdim=True)
+    return (weights * v.unsqueeze(-3)).sum(-2)
+
+
 def log_kernel_sums(q: Features, k: Features, v: Values, causal: bool) -> Values:
     """Take the features' logarithms, and scale each query's sum so that its largest term is near v_j.
 

@@ -10,6 +10,7 @@ from minrank.models.base import Model
 from minrank.signature import IGNORED, Split
 from minrank.tasks.base import Task
 from minrank.tasks.lazy import LazyTensor
+from minrank.tasks.overlaps import OverlapTask
 
 _LABELS_AT_ONCE = 2**18
 
@@ -36,12 +37,14 @@ def parts_of(task: Task, model: Model, validation: float | None) -> Parts:
 
 
 def narrowed(split: Split, model: Model, task: Task) -> Split:
-    """Where few positions have a label, list those as `at` and keep only their labels.
+    """Where few positions are scored, list those as `at` and keep only their targets.
 
-    The model then computes logits only there, which is most of a step with a large vocabulary.
+    The model then predicts only there, which saves most of a step with a large vocabulary.
     """
     if not _can_narrow(model, task) or isinstance(split["y"], LazyTensor):
         return split
+    if isinstance(task, OverlapTask):
+        return split | {"at": torch.tensor(task.only_scored).repeat(len(split["x"]), 1)}
     # In pieces, since a text's labels are overlapping views, far larger than their storage.
     length, most = split["y"].shape[1], 0
     pieces = split["y"].split(max(1, _LABELS_AT_ONCE // length))
@@ -60,14 +63,19 @@ def has_position_means(task: Task) -> bool:
 
 
 def _can_narrow(model: Model, task: Task) -> bool:
-    """A user's own forward, steps or objective may rely on a label at each position."""
+    """A user's own forward, steps or objective may rely on a prediction at each position."""
     cls, signature = type(model), model.signature
+    if (
+        cls.forward is not Backbone.forward
+        or (cls.training_step, cls.validation_step) != (Model.training_step, Model.validation_step)
+        or type(task).train_dataloader is not Task.train_dataloader
+    ):
+        return False
+    if isinstance(task, OverlapTask):
+        return task.only_scored is not None
     return (
         signature.outputs == "labels"
         and not signature.per_sequence
-        and cls.forward is Backbone.forward
-        and (cls.training_step, cls.validation_step) == (Model.training_step, Model.validation_step)
         and has_position_means(task)
         and type(task).objective is Task.objective
-        and type(task).train_dataloader is Task.train_dataloader
     )

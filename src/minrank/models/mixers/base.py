@@ -79,6 +79,11 @@ class Mixer(nn.Module):
         return False
 
     @property
+    def can_skip_queries(self) -> bool:
+        """Whether `forward` takes a third argument: some tokens of `x`, the only ones to answer."""
+        return False
+
+    @property
     def can_cut(self) -> bool:
         """Whether `cut_into` is written, so that `find` can descend from a trained model."""
         return False

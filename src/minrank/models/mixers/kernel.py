@@ -21,11 +21,13 @@ from minrank.models.mixers.feature_maps import (
     Features,
     FeatureShape,
 )
-from minrank.theory.kernel_sums import ABSENT, kernel_sums, log_kernel_sums
+from minrank.theory.kernel_sums import ABSENT, kernel_sums, log_kernel_sums, pairwise_means
 
 # Added to a normaliser that can vanish. A clamp would take the head out of the three-token theorem.
 _SLACK = 1e-6
 _MEASURED_AGAIN, _DROPPED_SINGLY = 6, 8
+# Up to this many pairs of a query and a key, a term for each pair is faster than matrix products.
+_FEW_PAIRS = 8
 
 
 class KernelMixer(AttentionMixer):
@@ -67,9 +69,25 @@ class KernelMixer(AttentionMixer):
     def equivariant(self) -> bool:
         return not isinstance(self.feature_map, Cosformer)
 
-    def features(self, x: Float[Tensor, "b n w"], mask: Mask) -> tuple[Features, Features]:
+    @property
+    def can_skip_queries(self) -> bool:
+        # A subclass may mix in a way of its own.
+        return type(self) is KernelMixer and self.equivariant and not self.shape.causal
+
+    def forward(
+        self, x: Float[Tensor, "b n w"], mask: Mask, asking: Float[Tensor, "b k w"] | None = None
+    ) -> Tensor:
+        if asking is None:
+            return super().forward(x, mask)
+        values = self.split_heads(self.value(x))
+        return self.join_heads(self._mix(*self.features(x, mask, asking), values, mask))
+
+    def features(
+        self, x: Float[Tensor, "b n w"], mask: Mask, asking: Float[Tensor, "b k w"] | None = None
+    ) -> tuple[Features, Features]:
         """Return the features of queries and keys, or their logarithms, in float32 or better."""
-        q, k = (_widened(self.split_heads(project(x))) for project in (self.query, self.key))
+        q = _widened(self.split_heads(self.query(x if asking is None else asking)))
+        k = _widened(self.split_heads(self.key(x)))
         with torch.autocast(x.device.type, enabled=False):
             q, k = self.feature_map.of_queries(q), self.feature_map(k)
         if mask is not None:
@@ -113,23 +131,26 @@ class KernelMixer(AttentionMixer):
         self.project_into(smaller, kept, kept)
 
     def attend(self, x: Float[Tensor, "b n w"], mask: Mask) -> Float[Tensor, "b heads n v"]:
-        return self._attend(x, self.split_heads(self.value(x)), mask)
+        return self._mix(*self.features(x, mask), self.split_heads(self.value(x)), mask)
 
     def matrix(self, x: Float[Tensor, "b n w"], mask: Mask) -> Float[Tensor, "b heads n n"]:
         each_key = torch.eye(x.shape[-2], dtype=x.dtype, device=x.device)
-        return self._attend(x, each_key.expand(len(x), self.shape.heads, -1, -1), mask)
+        values = each_key.expand(len(x), self.shape.heads, -1, -1)
+        return self._mix(*self.features(x, mask), values, mask)
 
-    def _attend(self, x: Tensor, values: Tensor, mask: Mask) -> Tensor:
-        q, k = self.features(x, mask)
+    def _mix(self, q: Features, k: Features, values: Tensor, mask: Mask) -> Tensor:
         phi, v = self.feature_map, _widened(values)
+        sees_all = mask is None and not self.shape.causal
+        if phi.logarithmic and sees_all and q.shape[-2] * k.shape[-2] <= _FEW_PAIRS:
+            return pairwise_means(q, k, v).to(values.dtype)
         v = torch.cat([v, torch.ones_like(v[..., :1])], -1)
         if mask is not None:
             v = v * mask[:, None, :, None]
-        with torch.autocast(x.device.type, enabled=False):
+        with torch.autocast(v.device.type, enabled=False):
             sums = (log_kernel_sums if phi.logarithmic else kernel_sums)(q, k, v, self.shape.causal)
         total, normaliser = sums.split([values.shape[-1], 1], -1)
         if not phi.normalised:
-            o = total / x.shape[-2]
+            o = total / k.shape[-2]
         elif phi.logarithmic:
             # This normaliser is far from underflow, unless the mask leaves a query no key.
             o = total / normaliser.masked_fill(normaliser == 0, 1)
