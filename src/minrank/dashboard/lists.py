@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from minrank.config.catalog import Settings
 from minrank.dashboard.directory import Entry
@@ -26,13 +26,21 @@ class Asked:
     ticked: Collection[str] = ()
 
 
+class FolderRun(NamedTuple):
+    folder: str
+    listed: ListedRun
+
+
+Item = TypeVar("Item")
+
+
 @dataclass(frozen=True)
-class _Row:
+class _Row(Generic[Item]):
     key: str
     text: str
     cells: dict[str, Any]
     records: Sequence[Settings]
-    item: Any
+    item: Item
 
     def value(self, key: str) -> Any:
         if key in self.cells:
@@ -49,18 +57,18 @@ class _Row:
 
 
 @dataclass(kw_only=True)
-class Listed:
+class Listed(Generic[Item]):
     total: int
     keys: list[str]
     """All that can be filtered on, or made a column."""
     columns: list[str]
-    matching: list[_Row] = field(default_factory=list)
-    rows: list[_Row] = field(default_factory=list)
+    matching: list[_Row[Item]] = field(default_factory=list)
+    rows: list[_Row[Item]] = field(default_factory=list)
     """Those, and the ticked ones."""
     problem: str = ""
 
 
-def list_entries(entries: Sequence[Entry], asked: Asked) -> Listed:
+def list_entries(entries: Sequence[Entry], asked: Asked) -> Listed[Entry]:
     rows = []
     for entry in entries:
         listing, verdict = entry.listing, " ".join(entry.listing.verdicts)
@@ -76,8 +84,7 @@ def list_entries(entries: Sequence[Entry], asked: Asked) -> Listed:
     return listed
 
 
-def list_runs(results: Mapping[str, Results], asked: Asked) -> Listed:
-    """A row's `item` is its folder's name and the run."""
+def list_runs(results: Mapping[str, Results], asked: Asked) -> Listed[FolderRun]:
     rows = []
     for name, own in results.items():
         for listed in own.runs():
@@ -85,7 +92,7 @@ def list_runs(results: Mapping[str, Results], asked: Asked) -> Listed:
             if len(results) > 1:
                 key, cells = f"{name}/{key}", cells | {"sweep": name}
             text = " ".join(map(cell, cells.values())) if asked.filter else ""
-            rows.append(_Row(key, text, cells, [listed.record], (name, listed)))
+            rows.append(_Row(key, text, cells, [listed.record], FolderRun(name, listed)))
     filled = {key for row in rows for key, value in row.cells.items() if value is not None}
     columns = [key for key in _keys(row.cells for row in rows) if key in filled]
     if len(results) > 1 and rows:
@@ -93,20 +100,22 @@ def list_runs(results: Mapping[str, Results], asked: Asked) -> Listed:
     return _listed(rows, columns, asked, columns)
 
 
-def runs_table(listed: Listed) -> Table:
+def runs_table(listed: Listed[FolderRun]) -> Table:
     """Return the finished runs that match, in the order and with the columns that the page has."""
-    finished = [row for row in listed.matching if row.item[1].run.result]
+    finished = [row for row in listed.matching if row.item.listed.run.result]
     records = ({**row.records[0], **row.cells} for row in finished)
     return [listed.columns, *([record.get(key) for key in listed.columns] for record in records)]
 
 
-def runs_in(rows: Iterable[_Row], name: str) -> list[ListedRun]:
-    return [row.item[1] for row in rows if row.item[0] == name]
+def runs_in(rows: Iterable[_Row[FolderRun]], name: str) -> list[ListedRun]:
+    return [row.item.listed for row in rows if row.item.folder == name]
 
 
-def _listed(rows: list[_Row], columns: list[str], asked: Asked, own: Collection[str]) -> Listed:
+def _listed(
+    rows: list[_Row[Item]], columns: list[str], asked: Asked, own: Collection[str]
+) -> Listed[Item]:
     keys = _keys([dict.fromkeys(own), *(record for row in rows for record in row.records)])
-    listed = Listed(total=len(rows), keys=keys, columns=list(columns))
+    listed: Listed[Item] = Listed(total=len(rows), keys=keys, columns=list(columns))
     if asked.sort:
         rows = ordered(rows, asked.sort, _Row.value)
     try:
@@ -117,7 +126,7 @@ def _listed(rows: list[_Row], columns: list[str], asked: Asked, own: Collection[
             if wanted.matches(row.text, (record | row.cells for record in row.records))
         ]
         added = asked.columns.replace(",", " ").split()
-        for key in [*added, *(comparison.key for comparison in wanted.comparisons)]:
+        for key in added + [comparison.key for comparison in wanted.comparisons]:
             if key not in keys:
                 raise unknown_key(key, keys)
             if key not in listed.columns:
@@ -134,7 +143,7 @@ def _keys(records: Iterable[Mapping[str, Any]]) -> list[str]:
     return list(dict.fromkeys(key for keys in dict.fromkeys(map(tuple, records)) for key in keys))
 
 
-def _telling_keys(rows: Sequence[_Row]) -> list[str]:
+def _telling_keys(rows: Sequence[_Row[Entry]]) -> list[str]:
     """Return the settings that most often tell apart the folders of one kind, model and task."""
     alike = defaultdict(list)
     for row in rows:

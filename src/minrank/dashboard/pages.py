@@ -8,7 +8,7 @@ from typing import Any
 from minrank.config.schema import show
 from minrank.dashboard.comparing import Comparison, Overlay
 from minrank.dashboard.directory import ResultsDirectory
-from minrank.dashboard.lists import Asked, Listed, list_runs, runs_in, runs_table
+from minrank.dashboard.lists import Asked, FolderRun, Listed, list_runs, runs_in, runs_table
 from minrank.dashboard.query import distinct
 from minrank.dashboard.status import Watcher
 from minrank.errors import MinrankError
@@ -112,7 +112,7 @@ class Pages:
         rows = [row for row in self._runs.rows if row.key in self._asked.ticked]
         if not rows:
             raise MinrankError("Tick the runs to overlay first.")
-        overlay = Overlay([(row.item[0], row.item[1].run) for row in rows])
+        overlay = Overlay([(row.item.folder, row.item.listed.run) for row in rows])
         differences = [
             {"run_id": row.cells["run_id"], "sweep": row.cells.get("sweep")}
             | own
@@ -129,7 +129,7 @@ class Pages:
         return Shown(template="overlay.html", values=values, exhibits=exhibits)
 
     @cached_property
-    def _runs(self) -> Listed:
+    def _runs(self) -> Listed[FolderRun]:
         return list_runs(self._all, self._asked)
 
     def _narrowed(self, name: str) -> Results:
