@@ -1,5 +1,6 @@
 """The ranges that settings may take, and the memory and threads that runs may use."""
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -53,6 +54,20 @@ def require_memory(needed: int, available: int, what: str, fix: str) -> None:
             f"{what} needs about {needed / 1e9:,.1f} GB of memory, and the limit is the "
             f"{available / 1e9:,.1f} GB available. {fix}"
         )
+
+
+@contextmanager
+def importing_torch() -> Iterator[None]:
+    """Keep the garbage collector off the million lasting objects that torch and Lightning make."""
+    if "torch" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager

@@ -29,6 +29,7 @@ from minrank.config.application import Application
 from minrank.config.overrides import read_keys
 from minrank.errors import MinrankError
 from minrank.features.search.keys import Search
+from minrank.limits import importing_torch
 from minrank.render import vega
 
 
@@ -50,6 +51,7 @@ def main(arguments: Sequence[str]) -> int:
     with application.composed() as points:
         application.require_one_grid("find")
         vega.prefetch()
-        from minrank.features.search.rounds import run_search
+        with importing_torch():
+            from minrank.features.search.rounds import run_search
 
         return 0 if run_search(points, search, print, application).succeeded else 1

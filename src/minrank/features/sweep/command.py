@@ -25,6 +25,7 @@ from pathlib import Path
 from minrank.config.application import Application
 from minrank.config.hosting import Work
 from minrank.errors import MinrankError
+from minrank.limits import importing_torch
 from minrank.render import vega
 from minrank.store.out import OutFolder
 from minrank.tracking import agent
@@ -38,7 +39,8 @@ def main(arguments: Sequence[str]) -> int:
         if agent.is_under_agent():
             application.check_agents_trial()
         vega.prefetch()
-        from minrank.features.sweep.grid import run_grid
+        with importing_torch():
+            from minrank.features.sweep.grid import run_grid
 
         return 0 if run_grid(points, print, application).succeeded else 1
 
