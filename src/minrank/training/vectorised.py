@@ -72,8 +72,9 @@ class OptimizerGroup:
                 w.grad.view(len(w), -1) for w in self.weights.values() if w.grad is not None
             ]
             norms = torch.cat(gradients, dim=1).norm(dim=1, keepdim=True)
+            factors = (limit / (norms + 1e-6)).clamp(max=1.0)
             for gradient in gradients:
-                gradient *= (limit / (norms + 1e-6)).clamp(max=1.0)
+                gradient *= factors
         self.optimizer.param_groups[0]["lr"] = learning_rate(
             self.lead.spec, self.lead.step + offset
         )
