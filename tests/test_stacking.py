@@ -147,6 +147,27 @@ def test_early_stopping_spares_a_run_that_could_still_change(curve, schedule, st
     assert bool(ending(spec, minrank.Criterion(target=1e-3), history)) == stops
 
 
+@pytest.mark.parametrize(
+    ("losses", "training_loss", "eval_every", "stops"),
+    [
+        ([2.0, 0.2, 0.21, 0.2001], 1e-3, 50, True),
+        ([2.0, 0.2, 0.21], 1e-3, 50, False),
+        ([2.0, 0.2, 0.21, 0.19], 1e-3, 50, False),
+        ([2.0, 0.2, 0.3, 0.3], 1e-2, 50, False),
+        ([2.0, 0.2, 0.3, 0.3], 1e-3, 5, False),
+    ],
+)
+def test_a_run_that_knows_its_data_by_heart_stops_once_it_gets_no_better(
+    losses, training_loss, eval_every, stops
+):
+    history = [
+        {"step": eval_every * index, "loss": loss, "train_loss": training_loss}
+        for index, loss in enumerate(losses)
+    ]
+    spec = run_settings("trainer.validation=0.2")
+    assert bool(ending(spec, minrank.Criterion(), history)) == stops
+
+
 def test_a_slow_start_is_not_a_failure():
     # A large eps makes Adam as slow as plain descent while gradients are small.
     settings = {

@@ -43,6 +43,9 @@ History = list[dict[str, float]]
 Scores = dict[str, NDArray[np.float64]]
 """For the `second` and `third` part of the data, a number for each sequence, whose mean is the metric."""
 
+OVERFITTED = "stopped early: overfitting"
+"""The `cause` of a run that was stopped for that."""
+
 _ROUNDING = 1e-4
 _Dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)

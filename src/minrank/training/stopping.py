@@ -3,7 +3,7 @@
 import math
 
 from minrank.config.run_settings import RunSettings
-from minrank.store.run import History, Status
+from minrank.store.run import OVERFITTED, History, Status
 from minrank.tasks.base import Criterion
 
 _BLOWN_UP = 100.0
@@ -15,6 +15,7 @@ _LATE = 0.75
 # Standard errors by which a run must pass the target, so that other data are likely to confirm it.
 SAFE_MARGIN = 2.5
 _OVERFIT = 0.05
+_BY_HEART = 100.0
 
 
 def is_solved(criterion: Criterion, value: float) -> bool | None:
@@ -49,8 +50,10 @@ def ending(
         return "ok", None
     if not spec.trainer.early_stop:
         return None
-    if spec.trainer.validation and _overfits(spec, criterion, history):
-        return "ok", "stopped early: overfitting"
+    if spec.trainer.validation and (
+        _overfits(spec, criterion, history) or _knows_by_heart(spec, criterion, history)
+    ):
+        return "ok", OVERFITTED
     if spec.trainer.start_from and _safely_solved(criterion, last):
         return "ok", "stopped early: solved"
     # With no target, the verdict compares the best losses, so a run that improves needs its whole budget.
@@ -88,6 +91,21 @@ def _overfits(spec: RunSettings, criterion: Criterion, history: History) -> bool
             row["loss"] > max((1 + _OVERFIT) * best["loss"], 2 * row.get("train_loss", math.inf))
             for row in recent
         )
+    )
+
+
+def _knows_by_heart(spec: RunSettings, criterion: Criterion, history: History) -> bool:
+    """The training loss is a sliver of the loss, which has stopped improving: no gradient is left.
+
+    That must last for a twentieth of the budget, and for two evaluations.
+    """
+    if len(history) < 3:
+        return False
+    since = min(history[-1]["step"] - spec.trainer.max_steps / 20, history[-3]["step"])
+    return best_row(criterion, history)["step"] <= since and all(
+        row["loss"] > _BY_HEART * row.get("train_loss", math.inf)
+        for row in history
+        if row["step"] > since
     )
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from minrank.store.run import Run
+from minrank.store.run import OVERFITTED, Run
 from minrank.verdicts import statements as says
 from minrank.verdicts.calls import Calls
 from minrank.verdicts.evidence import Evidence
@@ -70,7 +70,7 @@ def _rounded_up(count: float) -> int:
 def _overfitting(size: int, runs: Sequence[Run]) -> list[says.Overfits]:
     longest = max((run.settings["trainer.max_steps"] for run in runs), default=0)
     full = [run for run in runs if run.settings["trainer.max_steps"] == longest]
-    worse = [run for run in full if _ends_worse(run)]
+    worse = [run for run in full if run.cause == OVERFITTED or _ends_worse(run)]
     if 2 * len(worse) <= len(full):
         return []
     best_step = sorted(run.best_step or 0 for run in worse)[len(worse) // 2]
