@@ -151,6 +151,7 @@ def test_early_stopping_spares_a_run_that_could_still_change(curve, schedule, st
     ("losses", "training_loss", "eval_every", "stops"),
     [
         ([2.0, 0.2, 0.21, 0.2001], 1e-3, 50, True),
+        ([2.0, 0.2, 0.1995, 0.199], 1e-3, 50, True),
         ([2.0, 0.2, 0.21], 1e-3, 50, False),
         ([2.0, 0.2, 0.21, 0.19], 1e-3, 50, False),
         ([2.0, 0.2, 0.3, 0.3], 1e-2, 50, False),

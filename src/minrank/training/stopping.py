@@ -95,18 +95,19 @@ def _overfits(spec: RunSettings, criterion: Criterion, history: History) -> bool
 
 
 def _knows_by_heart(spec: RunSettings, criterion: Criterion, history: History) -> bool:
-    """The training loss is a sliver of the loss, which has stopped improving: no gradient is left.
+    """The training loss is a sliver of the loss, so hardly any gradient is left, and the run is flat.
 
     That must last for a twentieth of the budget, and for two evaluations.
     """
     if len(history) < 3:
         return False
     since = min(history[-1]["step"] - spec.trainer.max_steps / 20, history[-3]["step"])
-    return best_row(criterion, history)["step"] <= since and all(
-        row["loss"] > _BY_HEART * row.get("train_loss", math.inf)
-        for row in history
-        if row["step"] > since
-    )
+    earlier = [row for row in history if row["step"] <= since]
+    recent = history[len(earlier) :]
+    if not earlier or any(r["loss"] <= _BY_HEART * r.get("train_loss", math.inf) for r in recent):
+        return False
+    before, now = (best_row(criterion, rows)[criterion.metric] for rows in (earlier, history))
+    return now <= before if criterion.maximize else now >= (1 - _FLAT) * before
 
 
 def _out_of_reach(spec: RunSettings, criterion: Criterion, history: History) -> bool:
