@@ -94,6 +94,27 @@ def test_a_ladder_finds_a_clear_threshold_even_where_cuts_stop_above_it(seed):
     assert len(pairs) <= 120
 
 
+def test_a_ladder_starts_two_sizes_in_a_round_where_fresh_starts_beat_cuts():
+    course = Course(size_key="rank", sizes=range(1, 33), seeds=4)
+    ladder = Ladder(
+        course=course, reference=Trial(32, 0), cuts=True, has_control=False, most_runs=120
+    )
+    started = []
+
+    def rounds():
+        for trials in ladder.rounds():
+            if sizes := {t.rank for t in trials if not t.parent and t not in course.runs}:
+                started.append(sorted(sizes))
+            yield trials
+
+    def losses(trial):
+        return np.full((2, 9), 1 + (trial.rank < (4 if trial.parent else 2)))
+
+    pairs = play(course, rounds(), losses, RELATIVE)
+    assert judge(evidence_of(list(pairs.values())), {}).plausible_ranks == [2, 2]
+    assert started == [[32], [3, 4], [1, 2]]
+
+
 def test_a_ladder_adds_seeds_that_would_decide_and_never_reads_the_third_part():
     def asked(third):
         def losses(trial):

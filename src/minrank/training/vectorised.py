@@ -60,7 +60,10 @@ class OptimizerGroup:
     def batch(self, index: int) -> Split:
         rows = self.rows[index]
         batch = take(self.lead.parts.train, rows.flatten())
-        return {k: v.unflatten(0, rows.shape).to(self.lead.device) for k, v in batch.items()}
+        return {
+            name: part.reshape(rows.shape + part.shape[1:]).to(self.lead.device)
+            for name, part in batch.items()
+        }
 
     def objective(self, offset: int) -> Callable[[Tensor, Split], Tensor]:
         progress = (self.lead.step + offset) / self.lead.spec.trainer.max_steps

@@ -56,8 +56,6 @@ class Ladder:
             failing = _likely_short(calls, evidence.sign)
             if failing and self._split_gap_under(min(s for s in self.seeds if s > failing)):
                 continue
-            if failing and self._start_fresh(failing):
-                continue
             assert calls.enough is not None
             if (
                 calls.enough < top
@@ -65,6 +63,9 @@ class Ladder:
                 and self._split_gap_under(calls.enough)
             ):
                 upper_steps += 1
+                continue
+            if failing and self._start_fresh(failing):
+                self._start_fresh(self._next_to_start(failing, calls.enough))
                 continue
             if not self._add_seeds(calls) and not self._start_fresh(calls.enough):
                 return
@@ -127,6 +128,12 @@ class Ladder:
         is_new = self.cuts and size not in self.fresh
         self.fresh.add(size)
         return is_new
+
+    def _next_to_start(self, failing: int, enough: int) -> int:
+        """Return the size likeliest to need fresh starts next, so that two can train side by side."""
+        if enough not in self.fresh:
+            return enough
+        return max((size for size in self.seeds if size < failing), default=failing)
 
     def _add_seeds(self, calls: Calls) -> bool:
         """Double the seeds of an undecided size at either end, if by its estimate that decides it."""
