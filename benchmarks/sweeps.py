@@ -89,10 +89,19 @@ def against_release(release: Path, repeats: int) -> None:
     headline = [sys.executable, "-m", "minrank", "train", "-m", "rank=1,2,4,8", "out=out"]
     commands = {"headline": headline, "4 ranks x 8 seeds": MINRANK + grid(8), "find": FIND}
     for title, command in commands.items():
-        pairs = [(measure(command, checkout=release), measure(command)) for _ in range(repeats)]
-        old, new = (statistics.median(c.seconds for c in side) for side in zip(*pairs, strict=True))
+        old: list[float] = []
+        new: list[float] = []
+        sides = [(release, old), (HERE, new)]
+        for _ in range(repeats):
+            for checkout, times in sides:
+                times.append(measure(command, checkout=checkout).seconds)
+            sides.reverse()  # Otherwise a drift in the machine's speed would favour one side.
+        ratios = [theirs / ours for theirs, ours in zip(old, new, strict=True)]
         print(
-            f"{title}: release {old:.1f} s, now {new:.1f} s, {old / new:.2f}x as fast", flush=True
+            f"{title}: release {statistics.median(old):.1f} s, now {statistics.median(new):.1f} s, "
+            f"{statistics.median(ratios):.2f}x as fast in the median pair "
+            f"({min(ratios):.2f} to {max(ratios):.2f})",
+            flush=True,
         )
 
 
