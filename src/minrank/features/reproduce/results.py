@@ -3,6 +3,7 @@
 from typing import Any
 
 from minrank.config.catalog import Settings
+from minrank.errors import counted
 from minrank.render.page import Page
 from minrank.render.results import Exhibits, Results
 from minrank.render.tables import as_table
@@ -25,16 +26,27 @@ class ReproductionResults(Results):
         return {}, {"claims": as_table(rows)} if rows else {}
 
 
+def _tally(verdicts: list[str]) -> str:
+    """Count the verdicts in a sentence.
+
+    >>> _tally(["holds", "differs", "holds"])
+    'Of 3 claims: 2 hold, 1 differs and 0 are inconclusive.'
+    """
+
+    def said(verdict: str, of_one: str, of_several: str) -> str:
+        count = verdicts.count(verdict)
+        return f"{count} {of_one if count == 1 else of_several}"
+
+    return (
+        f"Of {counted(len(verdicts), 'claim')}: {said('holds', 'holds', 'hold')}, "
+        f"{said('differs', 'differs', 'differ')} and "
+        f"{said('inconclusive', 'is', 'are')} inconclusive."
+    )
+
+
 def store_claims(entries: list[dict[str, Any]], total: int, seed: int, folder: OutFolder) -> None:
     rows = [{key: value for key, value in entry.items() if key != "chart"} for entry in entries]
-    counts = {
-        v: sum(row["verdict"] == v for row in rows) for v in ("holds", "differs", "inconclusive")
-    }
-    sentence = (
-        "Of {} claims: {holds} hold, {differs} differ and {inconclusive} are inconclusive.".format(
-            len(rows), **counts
-        )
-    )
+    sentence = _tally([row["verdict"] for row in rows])
     write_csv(folder.path / "claims.csv", rows, first=_COLUMNS)
     summary = {"kind": "reproduction", "complete": len(rows) == total, "sentence": sentence}
     write_json(folder.summary, summary | {"seed": seed, "claims": rows, **provenance()})
