@@ -8,6 +8,24 @@ from playwright.sync_api import expect, sync_playwright
 
 from minrank.commands.main import main
 
+# Files with few and long tests. Started last, each would keep one worker busy while the rest idle.
+SLOW_FILES = {
+    "test_dashboard_live.py",
+    "test_dashboard_reading.py",
+    "test_hydra_plugins.py",
+    "test_install.py",
+    "test_reproduce.py",
+    "test_resume.py",
+    "test_shrink.py",
+    "test_slurm.py",
+    "test_wandb.py",
+    "test_wandb_faults.py",
+}
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in SLOW_FILES)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
