@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import vl_convert
 from helpers import sweep
 
 from minrank.config.run_settings import RunSettings
@@ -18,6 +19,7 @@ from minrank.dashboard.lists import Asked
 from minrank.dashboard.pages import Pages
 from minrank.dashboard.status import Watcher
 from minrank.features.sweep.results import SweepResults
+from minrank.render.charts import Figure, figure
 from minrank.render.export import export_figure, export_table
 from minrank.render.view import COLUMN_POINTS, View, for_paper, for_screen
 from minrank.store.out import OutFolder
@@ -136,6 +138,14 @@ def test_every_kind_draws_and_exports(kind):
     ((charts, tables),) = exhibits(kind)
     check_charts(charts, random.Random(kind))
     assert typeset(tables.values()) == []
+
+
+@pytest.mark.parametrize("gap", [1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2])
+def test_nearly_equal_values_get_ticks_that_differ(gap):
+    rows = [{"x": x, "y": 0.2 + step * gap} for step, x in enumerate("abc")]
+    svg = vl_convert.vegalite_to_svg(figure(Figure(title="", x="x", y="y"), rows))
+    ticks = re.findall(r">([0-9.]+)</text>", svg)
+    assert len(set(ticks)) == len(ticks) > 1
 
 
 def test_any_table_fits_an_article():

@@ -7,6 +7,7 @@ from typing import Any, Literal
 Spacing = Literal["log", "linear"]
 
 _PADDING, _TICKS = 14, 5
+_FEWEST_DIGITS, _MOST_DIGITS = 3, 5
 
 
 def spacing_for(values: Sequence[float], spread: float = 10) -> Spacing:
@@ -17,7 +18,8 @@ def spacing_for(values: Sequence[float], spread: float = 10) -> Spacing:
 
 def scale_for(values: Sequence[float], spacing: Spacing) -> dict[str, Any]:
     if spacing == "linear":
-        return {"type": "linear", "zero": False, "padding": _PADDING}
+        # Values that differ only by rounding must look equal.
+        return {"type": "linear", "zero": _digits(values) > _MOST_DIGITS, "padding": _PADDING}
     scale = {"type": "log", "nice": False, "padding": _PADDING}
     if min(values, default=1) <= 0:
         # This one is linear near 0, so that no point is lost.
@@ -36,7 +38,7 @@ def ticks_for(values: Sequence[float], spacing: Spacing) -> dict[str, Any]:
         powers = [10.0**power for power in _decades(values)]
         return {"format": "~g", "values": [*(-p for p in powers), 0, *powers], "labelOverlap": True}
     if not all(isinstance(value, int) for value in values) or high > 2**53:
-        return {"format": ".3~g", "tickCount": _TICKS}
+        return {"format": f".{min(_digits(values), _MOST_DIGITS)}~g", "tickCount": _TICKS}
     if high - low <= _TICKS:
         return {"format": ",d", "values": list(range(int(low), int(high) + 1))}
     if spacing == "linear":
@@ -44,6 +46,20 @@ def ticks_for(values: Sequence[float], spacing: Spacing) -> dict[str, Any]:
     doublings = range(int(low).bit_length() - 1, int(high).bit_length())
     stride = math.ceil(len(doublings) / (_TICKS + 2))
     return {"format": ",d", "values": [2**power for power in doublings[::stride]]}
+
+
+def _digits(values: Sequence[float]) -> int:
+    """Return the significant digits that tell apart the ticks among these values.
+
+    >>> _digits([0.1, 0.9]), _digits([1.741, 1.748]), _digits([0.2, 0.2])
+    (3, 4, 3)
+    """
+    low, high = min(values, default=0), max(values, default=0)
+    if not 0 < high - low < math.inf:
+        return _FEWEST_DIGITS
+    first = math.floor(math.log10(max(abs(low), abs(high))))
+    last = math.floor(math.log10(high - low) - math.log10(_TICKS))
+    return max(_FEWEST_DIGITS, first - last + 1)
 
 
 def _decades(values: Sequence[float]) -> range:

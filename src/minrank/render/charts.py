@@ -64,7 +64,9 @@ def figure(layout: Figure, rows: Sequence[Mapping[str, Any]]) -> Spec:
     dots = base.mark_point(filled=True, size=40, opacity=0.6).encode(
         y=y, tooltip=["series:N", "x:N", "value:N"]
     )
-    line = base.mark_line().encode(strokeDash=dashes("series", names))
+    line = base.mark_line()
+    if layout.series:
+        line = line.encode(strokeDash=dashes("series", names))
     middle = line if numeric else base.mark_tick(thickness=2)
     layers = [middle.encode(y=y.aggregate("median")), dots, *target_lines(targets)]
     return finish(layers, layout.title, layout.subtitle, points)
