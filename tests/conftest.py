@@ -23,6 +23,11 @@ SLOW_FILES = {
 }
 
 
+def pytest_configure():
+    """Workers share the cores, and torch's idle threads would otherwise spin on them."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in SLOW_FILES)
 

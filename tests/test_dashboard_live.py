@@ -90,5 +90,5 @@ def test_a_submitted_sweep_is_queued_then_running_then_finished(page, root, addr
     expect(state).to_have_text("queued")
     slurm("scontrol", "release", queue()[0])
     expect(state).to_have_text("running")
-    expect(state).to_have_text("finished", timeout=120_000)
+    expect(state).to_have_text("finished", timeout=300_000)
     expect(page.locator(".verdict")).to_contain_text("No rank tried solves")
