@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import vl_convert
 from helpers import sweep
 
 from minrank.config.run_settings import RunSettings
@@ -143,7 +142,7 @@ def test_every_kind_draws_and_exports(kind):
 @pytest.mark.parametrize("gap", [1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2])
 def test_nearly_equal_values_get_ticks_that_differ(gap):
     rows = [{"x": x, "y": 0.2 + step * gap} for step, x in enumerate("abc")]
-    svg = vl_convert.vegalite_to_svg(figure(Figure(title="", x="x", y="y"), rows))
+    svg = export_figure(figure(Figure(title="", x="x", y="y"), rows), "svg").decode()
     ticks = re.findall(r">([0-9.]+)</text>", svg)
     assert len(set(ticks)) == len(ticks) > 1
 
