@@ -157,6 +157,7 @@ def test_a_broken_client_costs_no_result(cli, monkeypatch):
     code, _, err = cli(*SWEEP)
     assert (code, len(rows())) == (0, 2)
     assert "W&B failed" in err
+    assert "ImportError: broken" in Path("out/wandb/client.log").read_text()
 
 
 def test_the_csv_logger_leaves_wandb_alone(cli, server, log_in):

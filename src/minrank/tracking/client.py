@@ -1,4 +1,4 @@
-"""The process that talks to W&B: `python -m minrank.tracking.client OUT PURPOSE`.
+"""The process that talks to W&B. `standby.py` starts it.
 
 It follows the folder until it reads a line, then publishes the rest and ends. It reports progress
 as JSON lines. The purpose is `follow` beside a command that makes results, `offline` to keep what
@@ -77,7 +77,3 @@ def main(out: str, purpose: str) -> None:
     except Exception as error:
         say(problem=first_line(error), done=True)
     _end()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

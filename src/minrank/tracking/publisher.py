@@ -12,7 +12,7 @@ from minrank.errors import MinrankError, counted, first_line
 from minrank.store.out import OutFolder, nearby
 from minrank.tracking.ledger import is_unsynced
 from minrank.tracking.loggers import WandbLogger
-from minrank.tracking.process import ClientProcess, Stalled
+from minrank.tracking.process import ClientProcess, Stalled, idle_client
 
 Note = Callable[[str], None]
 
@@ -95,14 +95,12 @@ class _Client:
         self.problem: str | None = None
         self.taken = 0
         self._process: ClientProcess | None = None
-        variables = {"WANDB_SILENT": "true"} | (
-            {"WANDB_MODE": "online"} if purpose == "sync" else {}
-        )
         try:
-            arguments = ["minrank.tracking.client", str(folder.path), purpose]
-            self._process = ClientProcess(folder, arguments, **variables)
+            self._process = idle_client()
+            self._process.begin(folder, purpose)
         except OSError as error:
-            self.problem = first_line(error)
+            self.close()
+            self._process, self.problem = None, first_line(error)
 
     def wait(self) -> "_Client":
         if self._process is None:

@@ -31,6 +31,7 @@ from minrank.errors import MinrankError
 from minrank.features.search.keys import Search
 from minrank.limits import importing_torch
 from minrank.render import vega
+from minrank.tracking.process import head_start
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -48,7 +49,7 @@ def main(arguments: Sequence[str]) -> int:
     application.arguments = ["seed=0", *others, *searched]
     if application.only_shows:
         return application.show()
-    with application.composed() as points:
+    with application.composed() as points, head_start(points, "search"):
         application.require_one_grid("find")
         vega.prefetch()
         with importing_torch():

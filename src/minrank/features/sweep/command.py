@@ -29,13 +29,14 @@ from minrank.limits import importing_torch
 from minrank.render import vega
 from minrank.store.out import OutFolder
 from minrank.tracking import agent
+from minrank.tracking.process import head_start
 
 
 def main(arguments: Sequence[str]) -> int:
     application = _Train("train", __doc__, arguments)
     if application.only_shows:
         return application.show()
-    with application.composed() as points:
+    with application.composed() as points, head_start(points, "sweep"):
         if agent.is_under_agent():
             application.check_agents_trial()
         vega.prefetch()
