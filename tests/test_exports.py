@@ -147,6 +147,16 @@ def test_nearly_equal_values_get_ticks_that_differ(gap):
     assert len(set(ticks)) == len(ticks) > 1
 
 
+def test_an_axis_has_no_ticks_far_outside_its_values():
+    rows = [{"x": x, "y": y} for x, y in (("a", 0.0), ("b", 0.4), ("c", 1.0))]
+    svg = export_figure(figure(Figure(title="", x="x", y="y"), rows), "svg").decode()
+    ticks = [
+        float(tick.replace("\N{MINUS SIGN}", "-"))
+        for tick in re.findall(r">(.?[0-9.]+)</text>", svg)
+    ]
+    assert (min(ticks), max(ticks)) == (0, 1)
+
+
 def test_any_table_fits_an_article():
     rng = random.Random(0)
     alphabets = [string.ascii_lowercase + "  ", string.printable, "MW@%", string.digits, "fi.-(t) "]

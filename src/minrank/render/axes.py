@@ -17,10 +17,11 @@ def spacing_for(values: Sequence[float], spread: float = 10) -> Spacing:
 
 
 def scale_for(values: Sequence[float], spacing: Spacing) -> dict[str, Any]:
+    # Rounding the ends outwards would take an accuracy's axis to 1.2.
+    scale = {"type": spacing, "nice": False, "padding": _PADDING}
     if spacing == "linear":
         # Values that differ only by rounding must look equal.
-        return {"type": "linear", "zero": _digits(values) > _MOST_DIGITS, "padding": _PADDING}
-    scale = {"type": "log", "nice": False, "padding": _PADDING}
+        return scale | {"zero": _digits(values) > _MOST_DIGITS}
     if min(values, default=1) <= 0:
         # This one is linear near 0, so that no point is lost.
         return scale | {"type": "symlog", "constant": 10.0 ** _decades(values)[0]}

@@ -88,7 +88,6 @@ def size_axis(field: str, title: str, sizes: Sequence[float], spread: float = 30
         ticks = {"format": ",.7~g", "values": distinct}
     ticks.update(labelOverlap="greedy", labelSeparation=4)
     scale = scale_for(sizes, spacing)
-    scale["nice"] = False
     return alt.X(f"{field}:Q", title=title).scale(**scale).axis(**ticks)
 
 
