@@ -153,6 +153,13 @@ def test_lists_show_the_command_and_any_setting(page):
     expect(row.locator(".setting").last).to_have_text("1e-08")
 
 
+def test_a_long_report_draws_every_chart_without_scrolling(page, root):
+    page.goto((root / "twelve" / "report.html").as_uri())
+    charts = page.locator(".chart")
+    assert charts.last.evaluate("chart => chart.offsetTop") > 3000
+    expect(page.locator(".chart svg.marks")).to_have_count(charts.count())
+
+
 def test_back_keeps_the_same_ticks(page):
     page.get_by_role("button", name="name").click()
     page.get_by_label("Filter").fill("task=teacher")
