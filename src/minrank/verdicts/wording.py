@@ -52,8 +52,9 @@ def write(statement: says.Statement, size_key: str, metric: str) -> Line:
         case says.NothingLearned(explained=explained, by_chance=True):
             return Line(
                 "",
-                f"There is no verdict: the best run explains {explained.share:.0%} of {_whole(explained)}, "
-                "which on so few test sequences could be chance. Give more data.",
+                "There is no verdict: the run that was best on the validation sequences explains "
+                f"{explained.share:.0%} of {_whole(explained)} on the test sequences, which on so few "
+                "could be chance. Give more data.",
             )
         case says.NothingLearned(explained=explained):
             return Line(
