@@ -10,6 +10,7 @@ import unusual
 from helpers import QUICK, rows, start, summary, sweep, wait_for
 
 import minrank
+from minrank.store.files import read_json, write_json
 
 LONG = ["train", "-m", "rank=2,4", "seed=0,1,2", "logger=csv", "trainer.early_stop=false"]
 LONG += ["trainer.max_steps=500", "trainer.checkpoint_seconds=0.1", "hydra.launcher.stack_size=2"]
@@ -121,6 +122,23 @@ def test_a_full_disk_loses_nothing_and_does_not_pass_for_success(cli, monkeypatc
     assert cli(*arguments, "rank=1,2,3")[0] == 0
     assert before.items() < stamps("*").items()
     assert [row["status"] for row in rows()] == ["ok"] * 3
+    assert not list(Path("out").rglob("*.tmp"))
+
+
+def test_a_kill_between_a_runs_fresh_scores_and_its_result_is_made_good():
+    def tuned():
+        sweep(
+            steps=20, rank=1, grid={"optimizer.lr": [0.01, 0.02]}, settings={"tune": "optimizer.lr"}
+        )
+
+    tuned()
+    path = min(Path("out/runs").glob("*/result.json"))
+    whole = read_json(path)
+    unvouched = {name: sums for name, sums in whole["checksums"].items() if "scores" not in name}
+    write_json(path, whole | {"checksums": unvouched}, sealed=True)
+    path.with_name(".result.json.0123abcd.tmp").write_text("{")
+    tuned()
+    assert read_json(path) == whole
     assert not list(Path("out").rglob("*.tmp"))
 
 

@@ -20,7 +20,7 @@ from minrank.models.base import Model, predict
 from minrank.models.hyperparameters import as_plain
 from minrank.signature import EQUIVARIANT, Split
 from minrank.store.checkpoint import read_checkpoint, write_checkpoint
-from minrank.store.files import DamagedFile, WriteError
+from minrank.store.files import DamagedFile, WriteError, remove_half_written
 from minrank.store.out import OutFolder
 from minrank.store.provenance import provenance
 from minrank.store.run import History, Run, Status
@@ -191,8 +191,7 @@ class RunState:
             model.train()
 
     def _restore(self) -> None:
-        for leftover in self.folder.path.glob(".*.tmp"):
-            leftover.unlink(missing_ok=True)
+        remove_half_written(self.folder.path)
         if not self.folder.checkpoint.exists():
             return
         try:

@@ -25,7 +25,8 @@ def confirm(folder: OutFolder, run_ids: Iterable[str]) -> None:
     draws: dict[str, Split | None] = {}
     for files in map(folder.run, run_ids):
         run = files.read_result()
-        if run is None or run.status != "ok" or files.scores.exists():
+        # The file alone may be from a command that was killed before the result could vouch for it.
+        if run is None or run.status != "ok" or files.scores.name in run.checksums:
             continue
         spec = RunSettings.from_flat(run.settings)
         task = build_task(spec.task)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from minrank.errors import MinrankError, first_line
 from minrank.store.checksums import Checksum, checksum_of, require_unchanged
-from minrank.store.files import DamagedFile, blaming, read_json, write_json
+from minrank.store.files import DamagedFile, blaming, read_json, remove_half_written, write_json
 from minrank.store.out import OutFolder
 
 Row = dict[str, Any]
@@ -103,8 +103,8 @@ class ShrinkFolder(OutFolder):
     def clear_leftovers(self) -> None:
         """Remove what a killed command was writing. Only the holder of the lock may."""
         shutil.rmtree(self.draft, ignore_errors=True)
-        for path in self.fits.glob("*/.*.tmp"):
-            path.unlink()
+        for fit in self.fits.glob("*/"):
+            remove_half_written(fit)
 
     def model_damage(self, findings: Findings) -> DamagedFile | None:
         try:
