@@ -7,11 +7,13 @@ the optimizer, the batches and every evaluation between. All of it is CPU time o
 import argparse
 import os
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +22,7 @@ from torch.nn import functional
 
 import minrank
 
-WIDTH, RANK, BATCH, STEPS = 64, 32, 64, 50
+WIDTH, RANK, BATCH, STEPS, REPEATS = 64, 32, 64, 50, 5
 MODELS = {"softmax": {}, "kernel": {"model.features": "elu"}}
 
 
@@ -48,6 +50,12 @@ def seconds(work: Callable[[], Any]) -> float:
     started = time.process_time()
     work()
     return time.process_time() - started
+
+
+def medians(*timings: Callable[[], float]) -> list[float]:
+    """The timings take turns, so that a change in the machine's load meets them all."""
+    rounds = [[timing() for timing in timings] for _ in range(REPEATS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def by_hand(model: str, length: int, vocabulary: int) -> float:
@@ -86,7 +94,10 @@ def ours(model: str, length: int, vocabulary: int, seeds: int = 1) -> float:
 def steps() -> None:
     for length, vocabulary in ((64, 128), (256, 1024)):
         for model in MODELS:
-            plain, own = (cost(model, length, vocabulary) for cost in (by_hand, ours))
+            plain, own = medians(
+                partial(by_hand, model, length, vocabulary),
+                partial(ours, model, length, vocabulary),
+            )
             print(
                 f"{model} at length {length}: {1e3 * own:.0f} ms, by hand {1e3 * plain:.0f} ms, {own / plain:.2f}x",
                 flush=True,
@@ -95,7 +106,7 @@ def steps() -> None:
 
 def stacks() -> None:
     for length in (16, 64):
-        alone, stacked = (ours("softmax", length, 128, seeds) for seeds in (1, 4))
+        alone, stacked = medians(*(partial(ours, "softmax", length, 128, n) for n in (1, 4)))
         print(f"a run in a stack of 4 at length {length}: {stacked / alone:.2f}x its cost alone")
 
 

@@ -76,7 +76,8 @@ class Elu(FeatureMap):
     logarithmic = entrywise = True
 
     def forward(self, u: Projected) -> Features:
-        return torch.where(u < 0, u, u.clamp(min=0).log1p())
+        # On a CPU, torch.where would take three times as long.
+        return u * (u <= 0) + u.relu().log1p()
 
 
 class Relu(FeatureMap):
