@@ -57,8 +57,8 @@ def require_memory(needed: int, available: int, what: str, fix: str) -> None:
 
 
 @contextmanager
-def importing_torch() -> Iterator[None]:
-    """Keep the garbage collector off the million lasting objects that torch and Lightning make."""
+def importing_libraries() -> Iterator[None]:
+    """Keep the garbage collector off the million lasting objects that torch, Lightning and W&B make."""
     if "torch" in sys.modules or not gc.isenabled():
         yield
         return

@@ -4,6 +4,7 @@ Bundling it takes about two seconds, so it is cached, and `prefetch` can fill th
 command is busy with something else.
 """
 
+import os
 import subprocess
 import sys
 from contextlib import suppress
@@ -47,4 +48,7 @@ def _cache_file() -> Path:
 
 
 if __name__ == "__main__":
+    # The command needs its cores now, and the bundle only at its end.
+    if sys.platform != "win32":
+        os.nice(5)
     bundle()

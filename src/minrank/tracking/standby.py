@@ -11,12 +11,13 @@ from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
 
+from minrank.limits import importing_libraries
 from minrank.registry import KINDS
 
 
 def main(kind: str | None = None) -> None:
     # An import that fails here fails again below, once there is a log for its traceback.
-    with suppress(Exception):
+    with suppress(Exception), importing_libraries():
         import_module("minrank.tracking.client")
         if kind:
             resolve_name(KINDS[kind])

@@ -29,7 +29,7 @@ from minrank.config.application import Application
 from minrank.config.overrides import read_keys
 from minrank.errors import MinrankError
 from minrank.features.search.keys import Search
-from minrank.limits import importing_torch
+from minrank.limits import importing_libraries
 from minrank.render import vega
 from minrank.tracking.process import head_start
 
@@ -52,7 +52,7 @@ def main(arguments: Sequence[str]) -> int:
     with application.composed() as points, head_start(points, "search"):
         application.require_one_grid("find")
         vega.prefetch()
-        with importing_torch():
+        with importing_libraries():
             from minrank.features.search.rounds import run_search
 
         return 0 if run_search(points, search, print, application).succeeded else 1

@@ -25,7 +25,7 @@ from pathlib import Path
 from minrank.config.application import Application
 from minrank.config.hosting import Work
 from minrank.errors import MinrankError
-from minrank.limits import importing_torch
+from minrank.limits import importing_libraries
 from minrank.render import vega
 from minrank.store.out import OutFolder
 from minrank.tracking import agent
@@ -40,7 +40,7 @@ def main(arguments: Sequence[str]) -> int:
         if agent.is_under_agent():
             application.check_agents_trial()
         vega.prefetch()
-        with importing_torch():
+        with importing_libraries():
             from minrank.features.sweep.grid import run_grid
 
         return 0 if run_grid(points, print, application).succeeded else 1
