@@ -172,6 +172,18 @@ def test_back_keeps_the_same_ticks(page):
     expect(page.locator("tr:has(:checked) .name a")).to_have_text(["two", "wide"])
 
 
+def test_what_is_entered_while_the_page_loads_counts(page, address):
+    held = []
+    page.route("**/vega.js", lambda route: held.append(route))
+    page.goto(address, wait_until="commit")
+    page.get_by_label("Compare wide").check()
+    page.get_by_label("Filter").fill("trained_rank>4 state=finished")
+    held[0].continue_()
+    expect(names(page)).to_have_text(["wide"])
+    expect(page.get_by_label("Compare wide")).to_be_checked()
+    expect(page.get_by_role("button", name="Compare")).to_be_enabled()
+
+
 def test_a_comparison_explains_itself(page, address):
     page.goto(f"{address}compare?in=killed&in=twelve&in=two")
     expect(page.locator(".notice")).to_contain_text(["killed is killed", "The targets differ"])

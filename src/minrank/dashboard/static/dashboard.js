@@ -70,3 +70,8 @@ drawCharts();
 // Back may bring a stored copy of the page as it was before its address changed.
 const [visit] = performance.getEntriesByType("navigation");
 timer = setTimeout(refresh, visit?.type === "back_forward" ? 0 : REFRESH_MS);
+// This script waits for the chart library, and a quick reader may have typed or ticked by now.
+for (const field of document.querySelectorAll("main input")) {
+  const isChanged = field.value !== field.defaultValue || field.checked !== field.defaultChecked;
+  if (isChanged) field.dispatchEvent(new Event("input", {bubbles: true}));
+}
