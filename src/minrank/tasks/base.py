@@ -133,6 +133,14 @@ class Task(LightningDataModule):
         """The map from the user's units to those of `splits`, if they differ."""
         return None
 
+    @property
+    def revision(self) -> str | None:
+        """Names what sets this task's data or training apart from the same settings in format 2.
+
+        It enters the run's id, so that runs stored before a correction are not judged with later ones.
+        """
+        return None
+
     def bound(self, traits: Traits) -> Bound | None:
         """Return what is proved on this task about a model with these traits, if anything."""
         return None
