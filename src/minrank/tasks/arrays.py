@@ -23,10 +23,11 @@ Arrays = tuple[Sequences, Sequences] | Mapping[str, Sequences]
 Format = Literal["folder", "npz", "safetensors", "pt", "parquet", "text"]
 
 SUFFIXES = ("", "_val", "_test")
-NAMES = [name + suffix for suffix in SUFFIXES for name in ("X", "Y", "mask", "attention_mask")]
+_STEMS = ("X", "Y", "mask", "attention_mask", "groups")
+NAMES = [stem + suffix for suffix in SUFFIXES for stem in _STEMS]
 
 # As Hugging Face, scikit-learn and Keras call them.
-_OTHER_STEMS = {"X": ["input_ids"], "Y": ["labels"]}
+_OTHER_STEMS = {"X": ["input_ids"], "Y": ["labels"], "groups": ["group"]}
 _OTHER_SUFFIXES = {"": ["_train"], "_val": ["_valid", "_validation"]}
 _SAVE = 'Save the arrays with numpy.savez("data.npz", X=X, Y=Y).'
 MAP_INSTEAD = (
@@ -50,6 +51,8 @@ class Contents:
     """The names of the columns of X and Y, where they have any."""
     reading_bytes: int = 0
     """The most memory that reading took, if that is more than the arrays take."""
+    revisions: list[str] = field(default_factory=list)
+    """A word for each way in which runs of format 2 misread this file. They enter a run's id."""
 
 
 def listed(names: Collection[Any]) -> str:

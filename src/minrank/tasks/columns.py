@@ -56,6 +56,8 @@ def table_arrays(
     if roles.targets:
         y, per_sequence = _targets(table, roles, sequences, targets, per_sequence)
         (by_sequence if per_sequence else by_position)["Y"] = y
+    if roles.group:
+        by_sequence["groups"] = _groups(table, roles, roles.group, sequences)
     if np.ptp(sequences.lengths):
         by_position.setdefault("attention_mask", np.ones(sequences.lengths.sum(), bool))
     arrays = _parts(table, by_position, by_sequence, sequences, suffixes)
@@ -122,6 +124,22 @@ def _by_position(
         )
     lengths = np.bincount(ids)
     return _Sequences(lengths, order[lengths.cumsum() - lengths], order)
+
+
+def _groups(table: Table, roles: Roles, group: Column, sequences: _Sequences) -> np.ndarray:
+    """Return a number for each sequence, which is equal where the column's value is."""
+    names = table.texts(group)
+    if roles.sequence:
+        firsts = sequences.first_rows.repeat(sequences.lengths)
+        if (other := names[sequences.order] != names[firsts]).any():
+            row, first = sequences.order[other.argmax()], firsts[other.argmax()]
+            raise table.fault(
+                group,
+                row,
+                f"holds {str(names[row])!r}, and row {table.row_numbers[first]} of the same "
+                f"sequence holds {str(names[first])!r}. A sequence has one group: correct one.",
+            )
+    return np.unique(names[sequences.first_rows], return_inverse=True)[1]
 
 
 def _require_lengths(table: Table, column: Column, lengths: np.ndarray, whose: str) -> None:

@@ -35,6 +35,7 @@ class ColumnKeys:
     input_columns: Names = None
     target_columns: Names = None
     split_column: str | None = None
+    group_column: str | None = None
     inputs: Inputs = None
 
 
@@ -47,6 +48,7 @@ class Roles:
     """None if each row is a sequence."""
     position: Column | None
     split: Column | None
+    group: Column | None
 
 
 def plain_name(name: str) -> str:
@@ -151,6 +153,7 @@ def assign_roles(table: Table, keys: ColumnKeys, next_token: bool) -> Roles:
         sequence=sequence,
         position=position,
         split=next(iter(split), None),
+        group=next(iter(given.get("group_column", [])), None),
     )
     _check_roles(table, roles, next_token)
     return roles
@@ -175,6 +178,18 @@ def _usual_inputs(table: Table, free: list[Column]) -> list[Column]:
 def _check_roles(table: Table, roles: Roles, next_token: bool) -> None:
     names = [column.name for column in table.columns]
     depth = 0 if roles.sequence else 1
+    if group := roles.group:
+        table.require_one_depth(group)
+        if group.depth:
+            raise MinrankError(
+                f"Column {group.name} of {table.path} holds lists, and a sequence has one group. "
+                "Change task.group_column."
+            )
+        if group in roles.inputs:
+            raise MinrankError(
+                f"Column {group.name} of {table.path} is both the group and an input. "
+                "Leave it out of task.input_columns."
+            )
     for column in roles.inputs + roles.targets + roles.masks:
         table.require_one_depth(column)
         if names.count(column.name) > 1:
@@ -203,6 +218,7 @@ def describe_roles(table: Table, roles: Roles) -> list[str]:
         "targets": roles.targets,
         "masks": roles.masks,
         "parts": [roles.split],
+        "groups": [roles.group],
     }
     told = [
         f"{use} from {listed([column.name for column in columns if column])}"

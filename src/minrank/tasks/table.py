@@ -257,7 +257,7 @@ class Table:
 
 
 @contextmanager
-def open_table(path: Path, kind: Format) -> Iterator[Table]:
+def open_table(path: Path, kind: Format, encoding: str | None = None) -> Iterator[Table]:
     with (
         reading(path),
         tempfile.TemporaryDirectory() as folder,

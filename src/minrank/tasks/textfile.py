@@ -1,6 +1,7 @@
 """Reads a text file as people save it, a piece at a time."""
 
 import codecs
+import dataclasses
 import json
 import re
 import unicodedata
@@ -40,6 +41,10 @@ class TextFile:
     characters: int
     field: str | None = None
     """In a file of JSON records, the field that holds the text."""
+    notes: list[str] = dataclasses.field(default_factory=list, compare=False)
+    """Sentences for the user on how the file was read."""
+    revisions: list[str] = dataclasses.field(default_factory=list, compare=False)
+    """A word for each way in which runs of format 2 misread this file. They enter a run's id."""
 
     @classmethod
     def open(
