@@ -1,6 +1,8 @@
 """Builds the task, the model and the optimizer that a run's settings describe."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,10 +11,11 @@ import torch
 from lightning import Callback
 from torch import Tensor
 
-from minrank.config.run_settings import RunSettings, TaskSettings, hash_file
-from minrank.config.schema import locate
+from minrank.config.run_settings import RunSettings, TaskSettings, TrainerSettings, hash_file
+from minrank.config.schema import locate, show
 from minrank.constructors import parameters
 from minrank.errors import MinrankError, did_you_mean, first_line
+from minrank.limits import require_memory
 from minrank.models.base import Model, cosine
 from minrank.models.hybrid import Hybrid
 from minrank.models.mixers.base import Mixer
@@ -21,10 +24,15 @@ from minrank.tasks.base import Task
 
 _TASKS_KEPT = 2
 _recent_tasks: list[tuple[TaskSettings, Task]] = []
+_revisions: dict[str, str | None] = {}
 
 
 def build_task(settings: TaskSettings) -> Task:
     """Return the task. Runs that meet the same data share one."""
+    cls = locate("task", settings.target)
+    if "revision" not in parameters(cls):
+        given = {key: value for key, value in settings.arguments.items() if key != "revision"}
+        settings = replace(settings, arguments=given)
     for held, task in _recent_tasks:
         if held == settings:
             return task
@@ -33,13 +41,50 @@ def build_task(settings: TaskSettings) -> Task:
             raise MinrankError(
                 f"{settings.arguments[name]} has changed since this run was planned. Run the command again."
             )
-    task = locate("task", settings.target)(**settings.arguments, **settings.sizes)
+    task: Task = cls(**settings.arguments, **settings.sizes)
     _recent_tasks[:] = [(settings, task), *_recent_tasks][:_TASKS_KEPT]
     return task
 
 
+def checked_task(settings: TaskSettings, memory: int) -> Task:
+    name = f"task={settings.name}"
+    sizes = [f"{key}={show(value)}" for key, value in settings.sizes.items()]
+    with building(name):
+        task = build_task(settings)
+        require_memory(
+            task.memory(), memory, " ".join([name, *sizes]), "Lower seq_len or the task's sizes."
+        )
+        _ = task.signature
+    return task
+
+
+def task_revision(settings: TaskSettings, memory: int) -> str | None:
+    """Return `Task.revision`. A task that has none is not built, and no other is built twice."""
+    cls: Any = locate("task", settings.target)
+    if cls.revision is Task.revision or "revision" in parameters(cls):
+        return None
+    if (key := repr(settings)) not in _revisions:
+        task = checked_task(settings, memory)
+        with building(f"task={settings.name}"):
+            _revisions[key] = task.revision
+    return _revisions[key]
+
+
 def forget_tasks() -> None:
     _recent_tasks.clear()
+    _revisions.clear()
+
+
+@contextmanager
+def building(what: str) -> Iterator[None]:
+    try:
+        yield
+    except MinrankError:
+        raise
+    except Exception as error:
+        raise MinrankError(
+            f"{what} cannot be built with these settings: {first_line(error)}"
+        ) from error
 
 
 def model_class(target: object) -> tuple[type[Model], dict[str, list[type[Mixer]]]]:
@@ -103,8 +148,12 @@ def _warms_up_itself(optimizer: str) -> bool:
 
 
 def build_callbacks(spec: RunSettings) -> list[Callback]:
-    given = spec.trainer.callbacks or []
-    return [_callback(config) for config in (given.values() if isinstance(given, dict) else given)]
+    return [_callback(config) for config in callback_configs(spec.trainer)]
+
+
+def callback_configs(trainer: TrainerSettings) -> list[dict[str, Any]]:
+    given = trainer.callbacks or []
+    return list(given.values() if isinstance(given, dict) else given)
 
 
 def _callback(config: dict[str, Any]) -> Callback:

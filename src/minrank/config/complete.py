@@ -3,13 +3,16 @@
 import inspect
 import json
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 
-from minrank.config.build import model_class
+from minrank.config.build import callback_configs, model_class, task_revision
 from minrank.config.catalog import Settings, section
+from minrank.config.revisions import DERIVED
 from minrank.config.run_settings import (
     ADDED_KEYS,
     SHA,
@@ -30,7 +33,7 @@ from minrank.config.schema import (
 )
 from minrank.constructors import MISSING, parameters
 from minrank.errors import MinrankError
-from minrank.limits import Count, Positive, Seed, Whole
+from minrank.limits import Count, Positive, Seed, Whole, available_memory
 from minrank.models.base import Model
 from minrank.models.hybrid import Hybrid
 from minrank.models.mixers.catalog import find_mixer
@@ -46,6 +49,23 @@ _SHORT_PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16":
 
 def complete(point: Point, hashes: Hashes) -> RunSettings:
     """Return the run that a point describes, without the keys that it does not read."""
+    return revised(draft(point, hashes), point, available_memory())
+
+
+def revised(spec: RunSettings, point: Point, memory: int) -> RunSettings:
+    """Add the task's revision to a draft. This may read the data."""
+    if revision := task_revision(spec.task, memory):
+        arguments = spec.task.arguments | {"revision": revision}
+        spec = replace(spec, task=replace(spec.task, arguments=arguments))
+    for key in DERIVED:
+        # A stored run's config has them.
+        if key in point and str(point[key]) != str(spec.flat.get(key)):
+            raise MinrankError(f"minrank works out {key} itself. Remove it.")
+    return spec
+
+
+def draft(point: Point, hashes: Hashes) -> RunSettings:
+    """Return the run but for its task's revision, and so without reading the data."""
     model, task = _complete_model(point), _subclass(point, "task", Task)
     recipe = {
         "trainer.max_steps": task.max_steps,
@@ -62,14 +82,18 @@ def complete(point: Point, hashes: Hashes) -> RunSettings:
     point["trainer.callbacks"] = _complete_callbacks(point.get("trainer.callbacks"))
     for key in ("rank", "seed"):
         point.setdefault(key, MISSING)
+    trainer = TrainerSettings(**check_arguments(point, "trainer", TrainerSettings))
     return RunSettings(
         rank=check_value("rank", point["rank"], Count),
         seed=check_value("seed", point["seed"], Seed),
         model=model,
         task=complete_task(point, hashes),
         optimizer=_complete_optimizer(point),
-        trainer=TrainerSettings(**check_arguments(point, "trainer", TrainerSettings)),
-        users_keys=frozenset(key for key in ADDED_KEYS if _is_users_own(point, key)),
+        trainer=trainer,
+        trainer_revision=_trainer_revision(trainer),
+        users_keys=frozenset(
+            key for key in (*ADDED_KEYS, "task.revision") if _is_users_own(point, key)
+        ),
     )
 
 
@@ -154,6 +178,17 @@ def _complete_callbacks(given: Any) -> Any:
     return callbacks
 
 
+def _trainer_revision(trainer: TrainerSettings) -> str | None:
+    callbacks = [locate("callback", config["_target_"]) for config in callback_configs(trainer)]
+    corrected = {
+        "accumulation": trainer.accumulate_grad_batches > 1,
+        "averaging": any(
+            issubclass(cls, WeightAveraging | StochasticWeightAveraging) for cls in callbacks
+        ),
+    }
+    return "+".join(name for name, applies in corrected.items() if applies) or None
+
+
 def _is_users_own(point: Point, key: str) -> bool:
     group, _, name = key.partition(".")
     return group in ("model", "task", "optimizer") and any(
@@ -165,12 +200,13 @@ def _is_users_own(point: Point, key: str) -> bool:
 
 def refuse_unread_keys(points: Iterable[Point], runs: Collection[Settings]) -> None:
     read = {key for settings in runs for key in settings}
+    read.update(DERIVED)
     for point in points:
         for key, value in point.items():
             if key not in read and (key not in TASK_SIZES or value is not None):
                 group = "task" if key in TASK_SIZES else key.partition(".")[0]
                 names = sorted({settings.get(group, "") for settings in runs})
-                raise unread_key(key, f"{group}={','.join(names)}", read)
+                raise unread_key(key, f"{group}={','.join(names)}", read - set(DERIVED))
 
 
 def _subclass(point: Point, group: str, base: type) -> Any:

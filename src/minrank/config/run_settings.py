@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,9 @@ from minrank.limits import Count, NonNegative, Share, Whole
 
 SHA = "_sha256"
 """The ending of a key that holds the hash of the file which its stem names."""
+
+CODE = "_code_"
+"""The key, in a group, that holds the hash of the user's code which that group names."""
 
 TASK_SIZES = ("seq_len", "bits")
 """Top-level keys that are passed to the task."""
@@ -64,15 +68,25 @@ class Choice:
     name: str
     target: str
     arguments: dict[str, Any]
+    code: str | None = None
+    """The hash of the user's code in it, if it has any."""
 
     @classmethod
     def from_flat(cls, settings: Settings, group: str) -> "Choice":
         arguments = section(settings, group)
-        return cls(name=settings[group], target=arguments.pop("_target_"), arguments=arguments)
+        target, code = arguments.pop("_target_"), arguments.pop(CODE, None)
+        return cls(name=settings[group], target=target, arguments=arguments, code=code)
+
+    def heading(self, group: str) -> Settings:
+        """Return the flat settings that say what was chosen."""
+        code = {CODE: self.code} if self.code else {}
+        return flatten(group, self.name, {"_target_": self.target} | code)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSettings(Choice):
+    """`Task.revision` is among the arguments, since a user's class may have one of that name."""
+
     sizes: dict[str, int | None]
     """Those of `TASK_SIZES` that the task takes."""
     hashes: dict[str, str]
@@ -95,8 +109,11 @@ class RunSettings:
     task: TaskSettings
     optimizer: OptimizerSettings
     trainer: TrainerSettings
+    trainer_revision: str | None = None
+    """Names the corrections that set this training apart from the same settings in format 2."""
+    callbacks_code: str | None = None
     users_keys: frozenset[str] = field(default=frozenset(), compare=False)
-    """Those of `ADDED_KEYS` that a user's class declares itself, which are in the id as ever."""
+    """Added or derived keys that a user's class declares itself, and so are ordinary arguments."""
 
     @classmethod
     def from_flat(cls, settings: Settings) -> "RunSettings":
@@ -106,42 +123,41 @@ class RunSettings:
         hashes = {name: task.arguments.pop(name + SHA) for name in files}
         sizes = {key: settings[key] for key in TASK_SIZES if key in settings}
         lr, schedule = optimizer.arguments.pop("lr"), optimizer.arguments.pop("schedule")
+        trainer = section(settings, "trainer")
         return cls(
+            trainer_revision=trainer.pop("revision", None),
+            callbacks_code=trainer.pop(CODE, None),
             rank=int(settings["rank"]),
             seed=int(settings["seed"]),
             model=Choice.from_flat(settings, "model"),
             task=TaskSettings(**vars(task), sizes=sizes, hashes=hashes),
             optimizer=OptimizerSettings(**vars(optimizer), lr=lr, schedule=schedule),
-            trainer=TrainerSettings(**section(settings, "trainer")),
+            trainer=TrainerSettings(**trainer),
         )
 
     @cached_property
     def flat(self) -> Settings:
         """The settings, keyed as on the command line."""
         optimizer = self.optimizer
+        derived = {"revision": self.trainer_revision, CODE: self.callbacks_code}
         return {
             "rank": self.rank,
             "seed": self.seed,
-            **flatten("model", self.model.name, {"_target_": self.model.target}),
+            **self.model.heading("model"),
             **flat_task(self.task),
             **flatten("model", self.model.name, self.model.arguments),
-            **flatten(
-                "optimizer", optimizer.name, {"_target_": optimizer.target} | optimizer.arguments
-            ),
+            **optimizer.heading("optimizer"),
+            **flatten("optimizer", optimizer.name, optimizer.arguments),
             "optimizer.lr": optimizer.lr,
             "optimizer.schedule": optimizer.schedule,
             **{f"trainer.{key}": value for key, value in asdict(self.trainer).items()},
+            **{f"trainer.{key}": value for key, value in derived.items() if value},
         }
 
     @cached_property
     def run_id(self) -> str:
         """A hash of the settings that decide the result."""
-        unstated = {key: ADDED_KEYS[key] for key in ADDED_KEYS.keys() - self.users_keys}
-        identity = {
-            key: value
-            for key, value in deciding(self.flat).items()
-            if value is not None and value != unstated.get(key)
-        }
+        identity = identifying(self.flat, self.users_keys)
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
 
     @cached_property
@@ -162,7 +178,7 @@ class RunSettings:
 def flat_task(task: TaskSettings) -> Settings:
     hashes = {name + SHA: sha for name, sha in task.hashes.items()}
     return {
-        **flatten("task", task.name, {"_target_": task.target}),
+        **task.heading("task"),
         **task.sizes,
         **flatten("task", task.name, task.arguments | hashes),
     }
@@ -171,6 +187,15 @@ def flat_task(task: TaskSettings) -> Settings:
 def deciding(settings: Settings) -> Settings:
     """Return the settings that decide a result. A file counts by its contents and not its place."""
     return {k: v for k, v in settings.items() if k not in _NOT_IN_ID and k + SHA not in settings}
+
+
+def identifying(settings: Settings, users_keys: Collection[str] = ()) -> Settings:
+    """Return the deciding settings, without the defaults that an earlier release did not store."""
+    return {
+        key: value
+        for key, value in deciding(settings).items()
+        if value is not None and (key in users_keys or value != ADDED_KEYS.get(key))
+    }
 
 
 def _key(*parts: object) -> str:

@@ -98,6 +98,10 @@ def _from_stored_run(file: Path, stored: DictConfig) -> DictConfig:
         raise MinrankError(f"{file} is not a whole run's config. Repeat another run.")
     # A run that set no data aside must not take its task's default share.
     settings["trainer.validation"] = settings.get("trainer.validation") or 0
+    # These follow from the other keys, which the command may override.
+    settings.pop("trainer.revision", None)
+    if str(settings.get("task._target_")).startswith("minrank."):
+        settings.pop("task.revision", None)
     settings = {k: as_literal(v) if isinstance(v, str) else v for k, v in settings.items()}
     whole_command = {"out": None, "tune": None, "against": None}
     return _primary(nest(settings) | whole_command, settings, "wandb")

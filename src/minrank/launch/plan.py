@@ -1,7 +1,6 @@
 """Turns requested settings into checked runs, before anything trains."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,20 +9,21 @@ from minrank.config.build import (
     build_callbacks,
     build_model,
     build_optimizer,
-    build_task,
+    building,
+    checked_task,
     model_class,
 )
 from minrank.config.catalog import Settings
 from minrank.config.complete import (
     Hashes,
     Point,
-    complete,
     complete_task,
+    draft,
     refuse_unread_keys,
+    revised,
 )
-from minrank.config.run_settings import TASK_SIZES, RunSettings, TaskSettings, flat_task
-from minrank.config.schema import show
-from minrank.errors import MinrankError, first_line
+from minrank.config.run_settings import TASK_SIZES, RunSettings, flat_task
+from minrank.errors import MinrankError
 from minrank.limits import available_memory, require_memory
 from minrank.models.base import Model
 from minrank.signature import Signature, Split
@@ -60,12 +60,15 @@ def plan(points: Sequence[Point], memory: int, others: Sequence[Settings] = ()) 
     A key may go unread here if one of the `others`, the rest of the same sweep, reads it.
     """
     hashes: Hashes = {}
-    specs = {spec.run_id: spec for spec in (complete(point, hashes) for point in points)}
-    refuse_unread_keys(points, [*others, *(spec.flat for spec in specs.values())])
+    drafts = [draft(point, hashes) for point in points]
+    refuse_unread_keys(points, [*others, *(spec.flat for spec in drafts)])
     tried: dict[tuple[str, ...], PlannedRun] = {}
-    for spec in sorted(specs.values(), key=lambda spec: spec.task_key):
+    # Task by task, so that each one's data are read once.
+    for index in sorted(range(len(drafts)), key=lambda index: drafts[index].task_key):
+        spec = drafts[index] = revised(drafts[index], points[index], memory)
         if _kind(spec) not in tried:
             tried[_kind(spec)] = _try_out(spec, memory)
+    specs = {spec.run_id: spec for spec in drafts}
     return [replace(tried[_kind(spec)], spec=spec) for spec in specs.values()]
 
 
@@ -77,18 +80,6 @@ def plan_task(point: Point) -> tuple[Task, Settings]:
     return checked_task(settings, available_memory()), flat_task(settings)
 
 
-def checked_task(settings: TaskSettings, memory: int) -> Task:
-    name = f"task={settings.name}"
-    sizes = [f"{key}={show(value)}" for key, value in settings.sizes.items()]
-    with _blaming(name):
-        task = build_task(settings)
-        require_memory(
-            task.memory(), memory, " ".join([name, *sizes]), "Lower seq_len or the task's sizes."
-        )
-        _ = task.signature
-    return task
-
-
 def meta_model(spec: RunSettings, signature: Signature) -> Model:
     """Return the model without memory for its weights, to read its sizes and traits."""
     name = f"model={spec.model.name}"
@@ -98,7 +89,7 @@ def meta_model(spec: RunSettings, signature: Signature) -> Model:
             f"{name} reads {' or '.join(accepts)}, and task={spec.task.name} gives "
             f"{signature.inputs}. Choose another model or task."
         )
-    with _blaming(name):
+    with building(name):
         try:
             with torch.device("meta"):
                 return build_model(spec, signature)
@@ -116,7 +107,7 @@ def _try_out(spec: RunSettings, memory: int) -> PlannedRun:
     model = meta_model(spec, task.signature)
     data_bytes = task.memory() or sum(a.nbytes for split in task.splits for a in split.values())
     weights = sum(tensor.nbytes for tensor in model.state_dict().values())
-    with _blaming(f"task={spec.task.name}"):
+    with building(f"task={spec.task.name}"):
         parts = parts_of(task, model, spec.trainer.validation)
     train = parts.train
     batch_size = min(spec.trainer.batch_size, len(train["x"]))
@@ -134,9 +125,9 @@ def _try_out(spec: RunSettings, memory: int) -> PlannedRun:
         f"and {batch_size} sequences a batch",
         "Lower rank, seq_len or trainer.batch_size.",
     )
-    with _blaming(f"model={spec.model.name}"):
+    with building(f"model={spec.model.name}"):
         require_causal(spec, model, train)
-    with _blaming(f"optimizer={spec.optimizer.name}"):
+    with building(f"optimizer={spec.optimizer.name}"):
         build_optimizer(spec, [torch.zeros(1, 1, requires_grad=True)])
     build_callbacks(spec)
     built = f"model={spec.model.name}: {model.describe_architecture()}"
@@ -151,15 +142,3 @@ def _evaluation_bytes(task: Task, model: Model, split: Split) -> int:
         positions = 1 if signature.per_sequence else split["x"].shape[1]
         numbers += 3 * count * positions * signature.output_size
     return 4 * numbers
-
-
-@contextmanager
-def _blaming(what: str) -> Iterator[None]:
-    try:
-        yield
-    except MinrankError:
-        raise
-    except Exception as error:
-        raise MinrankError(
-            f"{what} cannot be built with these settings: {first_line(error)}"
-        ) from error

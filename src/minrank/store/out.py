@@ -14,6 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
+from minrank.config.revisions import DERIVED, Current, outdated_key, subject, why_superseded
 from minrank.config.run_settings import RunSettings
 from minrank.errors import MinrankError
 from minrank.limits import Positive
@@ -49,9 +50,18 @@ class _Manifest:
     kind: str
     wandb: _Logger | None
     commands: list[Invocation | None] = field(default_factory=list)
+    current: dict[str, str | None] = field(default_factory=dict)
 
 
 _MANIFEST = TypeAdapter(_Manifest)
+
+
+@dataclass(frozen=True)
+class Superseded:
+    """A run, finished or not, that a later command would make differently from the same keys."""
+
+    run: RunSoFar
+    reason: str
 
 
 @dataclass
@@ -59,6 +69,8 @@ class StoredRuns:
     runs: list[Run] = field(default_factory=list)
     pending: dict[str, RunSettings] = field(default_factory=dict)
     damaged: list[str] = field(default_factory=list)
+    superseded: list[Superseded] = field(default_factory=list)
+    """These are in none of the above."""
 
 
 class OutFolder:
@@ -175,6 +187,26 @@ class OutFolder:
             manifest | {"kind": kind, "wandb": wandb, "commands": [*commands, latest]},
         )
 
+    def make_current(self, runs: Sequence[RunSettings]) -> None:
+        """Let these runs supersede those that other code made of their model, task or training."""
+        before = self._current()
+        recorded = {name.partition(" ")[0] for name in before}
+        asked = {
+            subject(spec.flat, key): spec.flat.get(key)
+            for spec in runs
+            for key in DERIVED
+            if (key in spec.flat or key in recorded) and key not in spec.users_keys
+        }
+        current = {**before, **{k: v for k, v in asked.items() if v or k in before}}
+        if current != before:
+            write_json(self.manifest, self.read_manifest() | {"current": current})
+
+    def _current(self) -> Current:
+        """Without it, runs that differ in a derived key still get verdicts of their own."""
+        with suppress(MinrankError):
+            return dict(self.read_manifest().get("current", {}))
+        return {}
+
     def commands(self) -> list[Invocation | None]:
         """Return those that worked here, the latest last. None is a call from Python."""
         return _MANIFEST.validate_python(self.read_manifest()).commands
@@ -186,17 +218,26 @@ class OutFolder:
         return sorted(path.name for path in (self.path / "runs").glob("*/"))
 
     def read(self) -> StoredRuns:
-        contents = StoredRuns()
+        contents, current = StoredRuns(), self._current()
         for folder in map(self.run, self.run_ids()):
             try:
                 self._refuse_links_in_run(folder)
                 if run := folder.read_result_alone():
+                    found = RunSoFar.of(run)
+                elif folder.config.exists() or folder.history.exists():
+                    spec = folder.read_settings()
+                    found = RunSoFar(folder.path, spec.flat)
+                else:
+                    continue
+                if key := outdated_key(found.settings, current):
+                    contents.superseded.append(Superseded(found, why_superseded(key)))
+                elif run:
                     # Its measurements still hold, whatever became of its other files.
                     contents.runs.append(run)
                     damage = folder.damage(run, read_weights=self.follow_links)
                     contents.damaged += [f"{error} {_MENDING}" for error in damage]
-                elif folder.config.exists() or folder.history.exists():
-                    contents.pending[folder.path.name] = folder.read_settings()
+                else:
+                    contents.pending[folder.path.name] = spec
             except DamagedFile as error:
                 contents.damaged.append(f"{error} {_MENDING}")
             except MinrankError as error:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 
+from minrank.config.build import checked_task
 from minrank.config.catalog import Settings
 from minrank.config.complete import Hashes, complete
 from minrank.errors import MinrankError
@@ -16,7 +17,6 @@ from minrank.features.search.ladder import Ladder
 from minrank.features.search.results import question_asked, question_of
 from minrank.features.search.sizes import Sizes
 from minrank.features.search.tuning import tune
-from minrank.launch.plan import checked_task
 from minrank.models.backbone import Backbone
 from minrank.tasks.base import Task
 from minrank.verdicts.search import SearchFacts

@@ -34,6 +34,23 @@ def unfinished_runs(sweep: Sweep, is_locked: bool) -> list[ListedRun]:
     return listed
 
 
+def superseded_runs(sweep: Sweep) -> list[ListedRun]:
+    listed = []
+    for old in sweep._superseded:
+        run = old.run
+        cells = {
+            "run_id": run.run_id,
+            **{key: run.settings.get(key) for key in ("model", "task", "rank", "seq_len", "bits")},
+            "seed": run.settings["seed"],
+            "status": "superseded",
+            "steps": run.result and run.result.steps,
+            "loss": run.result and run.result.loss,
+            "cause": old.reason,
+        }
+        listed.append(ListedRun(run=run, cells=cells))
+    return listed
+
+
 def progress(sweep: Sweep) -> Progress | None:
     if not sweep._unfinished:
         return None

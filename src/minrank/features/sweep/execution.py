@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 
 from minrank.config.build import forget_tasks
+from minrank.config.revisions import without_implied
 from minrank.errors import MinrankError, counted
 from minrank.features.sweep.progress import Notes, Progress
 from minrank.features.sweep.results import SweepResults
@@ -42,6 +43,7 @@ class Execution:
     def train(self, runs: Sequence[PlannedRun]) -> None:
         """Launch those of the runs that have no result yet."""
         folder, todo = self.folder, unfinished(runs, self.folder)
+        folder.make_current([run.spec for run in runs])
         self._register(todo)
         for note in dict.fromkeys(note for run in runs for note in run.notes):
             self.note(note)
@@ -50,7 +52,7 @@ class Execution:
         finished = f" ({len(runs) - len(todo)} already finished)" if len(todo) < len(runs) else ""
         self.note(f"Training {counted(len(todo), 'run')}{at} in {nearby(folder.path)}{finished}")
         self.publisher = self.publisher or Publisher(folder)
-        labels = Labels([run.spec.flat for run in runs])
+        labels = Labels(without_implied([run.spec.flat for run in runs]))
         progress = Progress({run.spec.run_id: run.spec for run in todo}, labels, folder, self.note)
 
         def emit(event: Event) -> None:

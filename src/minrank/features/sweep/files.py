@@ -55,6 +55,15 @@ def write_tables(sweep: Sweep, kind: str, has_comparison: bool) -> None:
                 if run.status != "ok"
             ],
             "pending": [asdict(run) for run in sweep.pending],
+            "superseded": [
+                {
+                    "run_id": old.run.run_id,
+                    "reason": old.reason,
+                    **{key: old.run.settings[key] for key in ("model", "task", "rank", "seed")},
+                    "loss": old.run.result and old.run.result.loss,
+                }
+                for old in sweep._superseded
+            ],
             "damaged": sweep.damaged,
             "settings": shared_settings(sweep),
             **provenance(),

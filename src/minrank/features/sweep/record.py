@@ -1,5 +1,6 @@
 """A sweep as read from its folder: the one record behind the table, the page and W&B."""
 
+from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -7,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from minrank.config.catalog import Settings
-from minrank.errors import MinrankError
+from minrank.config.revisions import without_implied
+from minrank.errors import MinrankError, counted
 from minrank.features.sweep.judging import Judging
 from minrank.launch.queue import JobReport, describe_jobs
 from minrank.render.tables import aligned
 from minrank.render.verdicts import frontier_table, rank_table
 from minrank.store.files import DamagedFile
-from minrank.store.out import OutFolder, StoredRuns
+from minrank.store.out import OutFolder, StoredRuns, Superseded
 from minrank.store.run import Run, RunSoFar, Scores
 from minrank.verdicts.comparison import Frontier
 from minrank.verdicts.labels import Labels, describe, in_common, sort_key
@@ -42,6 +44,7 @@ class Sweep:
     frontiers: list[Frontier] = field(default_factory=list)
     """With `against`, the comparison of all models on each task."""
     _labels: Labels
+    _superseded: list[Superseded] = field(default_factory=list)
     _judged: list[list[Run]] = field(default_factory=list)
     """The runs behind each verdict."""
     _judging: Judging = field(default_factory=Judging)
@@ -67,6 +70,12 @@ class Sweep:
         if len(self.verdicts) > 1:
             raise MinrankError(f"This sweep has {len(self.verdicts)} verdicts. Read `verdicts`.")
         return self.verdicts[0]
+
+    @property
+    def superseded(self) -> "Sweep":
+        """The finished runs that were made before a change of code, as a sweep of their own."""
+        runs = [old.run.result for old in self._superseded if old.run.result]
+        return assemble(OutFolder(self.out), StoredRuns(runs), self._judging)
 
     def only(self, run_ids: Collection[str]) -> "Sweep":
         """Return the sweep that these finished runs would make on their own."""
@@ -113,10 +122,8 @@ class Sweep:
 
 
 def assemble(folder: OutFolder, contents: StoredRuns, judging: Judging) -> Sweep:
-    labels = Labels(
-        [run.settings for run in contents.runs] + [spec.flat for spec in contents.pending.values()],
-        judging.effort,
-    )
+    asked = [run.settings for run in contents.runs] + [s.flat for s in contents.pending.values()]
+    labels = Labels(without_implied(asked), judging.effort)
 
     def order(settings: Settings) -> tuple[Any, ...]:
         return sort_key(labels.group(settings)), settings["rank"], settings["seed"]
@@ -148,6 +155,7 @@ def assemble(folder: OutFolder, contents: StoredRuns, judging: Judging) -> Sweep
         ],
         damaged=contents.damaged,
         _labels=labels,
+        _superseded=contents.superseded,
         _judged=[list(evidence.runs) for _, evidence in judged],
         _judging=judging,
         _unfinished=unfinished,
@@ -180,6 +188,11 @@ def problems(sweep: Sweep, with_pending: bool = True) -> list[str]:
             f"against={axis} leaves out {len(uncounted)} runs of model={models}, which record none."
         )
     lines += [f"pending: {run.name} ({run.run_id}): {run.cause}" for run in pending]
+    lines += [
+        f"Superseded, and left out: {counted(count, 'earlier run')}, because {reason}. "
+        "summary.json lists them."
+        for reason, count in Counter(old.reason for old in sweep._superseded).items()
+    ]
     return lines + sweep.damaged
 
 

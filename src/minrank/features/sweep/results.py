@@ -112,7 +112,8 @@ class SweepResults(Results):
         return subject([run.settings for run in self.sweep._all_runs()])
 
     def runs(self) -> list[ListedRun]:
-        return self._finished_runs + activity.unfinished_runs(self.sweep, self.folder.is_locked())
+        unfinished = activity.unfinished_runs(self.sweep, self.folder.is_locked())
+        return self._finished_runs + unfinished + activity.superseded_runs(self.sweep)
 
     @cached_property
     def _finished_runs(self) -> list[ListedRun]:
