@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -98,3 +100,16 @@ def test_a_task_that_scores_one_query_gets_only_that_prediction(make, causal, po
     prediction = predict(model, part)
     assert prediction.shape[1] == positions
     torch.testing.assert_close(task.loss(prediction, part), task.loss(model(whole["x"]), whole))
+
+
+def test_held_out_text_is_grouped_by_the_stretch_that_it_is_from():
+    text = "".join(f"{number:05} " for number in range(3000))
+    Path("text.txt").write_text(text)
+    train, *others = minrank.Text(path="text.txt", seq_len=16).three_parts(0.1)
+    assert "group" not in train
+    for part in others:
+        assert part["group"].dtype == torch.int64
+        whole = torch.cat([part["x"], part["y"][:, -1:]], dim=1)
+        for group in part["group"].unique():
+            stretch = bytes(whole[part["group"] == group].flatten().tolist()).decode()
+            assert (stretch in text, len(stretch)) == (True, 8 * 17)

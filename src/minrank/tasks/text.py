@@ -29,7 +29,7 @@ class Text(Task):
     """Tokens are the bytes of the text in UTF-8, so the loss is in nats per byte.
 
     For example, with `seq_len=4` the text "rank one" gives x = "rank" and y = "ank ". Whole blocks
-    are held out, so no byte of them is trained on.
+    are held out, so no byte of them is trained on, and intervals count each block as one.
     """
 
     files = ("path",)
@@ -109,7 +109,10 @@ class Text(Task):
         stride = min(self.seq_len, math.ceil(len(train) / _ENOUGH_SEQUENCES))
         return [
             _shifted(train.unfold(0, span, stride)),
-            *(_shifted(part.view(-1, span)) for part in others),
+            *(
+                _shifted(part.view(-1, span)) | {"group": torch.arange(0, len(part), span) // size}
+                for part in others
+            ),
         ]
 
     @property
