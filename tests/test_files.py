@@ -163,3 +163,47 @@ def test_a_files_own_three_parts_are_used():
     for part, y in zip(task.three_parts(0.2), np.split(Y, [15, 22]), strict=True):
         np.testing.assert_allclose(task.units.decode_y(part["y"]), y, atol=1e-5)
     assert len(task.splits[1]["x"]) == 8
+
+
+def columns_data(units):
+    x, y = attention_data(2, size=200, length=4, dim=5, outputs=3)
+    return x, np.concatenate([x[..., :1], y, np.full_like(y[..., :1], 0.1)], axis=-1) * units
+
+
+def test_the_units_of_each_column_of_y_change_no_relative_result():
+    units = [1000, 1, 1e-3, 7, 1e6]
+    plain, scaled = (
+        sweep(out, 60, model="block", data=columns_data(own), rank=[1, 2]).runs
+        for out, own in (("plain", 1), ("scaled", units))
+    )
+    for one, other in zip(plain, scaled, strict=True):
+        assert one.criterion == other.criterion
+        assert other.metrics[other.criterion["metric"]] == pytest.approx(
+            one.metrics["relative_loss"], rel=1e-3
+        )
+
+
+@pytest.mark.parametrize("target", [None, 0.5])
+def test_the_loss_is_the_mean_squared_error_in_the_units_of_each_column(target):
+    x, y = columns_data([1000, 1, 1e-3, 7, 1e6])
+    y[-1, :, -1] += 50  # Constant in training alone.
+    mask = np.arange(4) < np.random.default_rng(0).integers(2, 5, (200, 1))
+    test = {"X_test": x[150:], "Y_test": y[150:], "mask_test": mask[150:]}
+    data = {"X": x[:150], "Y": y[:150], "mask": mask[:150]} | test
+    (run,) = sweep(steps=20, data=data, rank=2, settings={"task.target_loss": target}).runs
+    errors = (minrank.load_model(run).predict(x[150:], mask[150:]) - y[150:])[mask[150:]]
+    assert run.loss == pytest.approx(np.mean(errors**2), rel=1e-4)
+    assert run.criterion["metric"] == ("loss" if target else "relative_loss")
+
+
+def test_relative_loss_is_one_for_the_constant_guess_and_ignores_rounding():
+    x, y = columns_data([1000, 1, 1e-3, 7, 1])
+    y[..., -1] = (y[..., -1] + x[..., 0]) - x[..., 0]
+    np.savez("data.npz", X=x, Y=y + np.array([0, 0, 0, 0, 1]))
+    task = minrank.FileTask(path="data.npz")
+    test = task.splits[1]
+    scores, weights = task.sequence_scores(torch.zeros_like(test["y"]), test, "relative_loss")
+    assert (scores @ weights / weights.sum()).item() == pytest.approx(task.criterion.baseline)
+    np.testing.assert_allclose(test["y"].std((0, 1)), [1, 1, 1, 1, 0], atol=0.25)
+    assert task.revision
+    assert minrank.FileTask(path="data.npz", target_loss=1.0).revision is None

@@ -147,6 +147,10 @@ class FileTask(Task):
         return self._units
 
     @property
+    def revision(self) -> str | None:
+        return "column scales" if self._scales_columns else None
+
+    @property
     def signature(self) -> Signature:
         _ = self._units  # Fitting them finds the faults of scale.
         return replace(self._data.signature, causal=self.causal or self.next_token)
@@ -154,11 +158,14 @@ class FileTask(Task):
     @cached_property
     def criterion(self) -> Criterion:
         labelled = self.signature.outputs == "labels"
+        if self._scales_columns:
+            tolerance = self.tolerance or _VARIANCE_TOLERANCE
+            return Criterion(metric="relative_loss", tolerance=tolerance, baseline=1.0)
         if self.target_accuracy is None:
             return Criterion(
                 target=self.target_loss,
                 tolerance=self.tolerance or (_NAT_TOLERANCE if labelled else _VARIANCE_TOLERANCE),
-                baseline=self._constant_loss,
+                baseline=self._constant_loss * self.units.loss_scale,
                 absolute=labelled,
             )
         train, held_out = map(self._label_counts, (self._data.train, self._data.held_out))
@@ -205,10 +212,22 @@ class FileTask(Task):
 
     @position_mean
     def metrics(self, prediction: Tensor, batch: Split) -> dict[str, float]:
-        loss = self.loss(prediction, batch).item() * self.units.loss_scale
-        return {"relative_loss": loss / (self._constant_loss or 1)} | super().metrics(
-            prediction, batch
-        )
+        loss, units = self.loss(prediction, batch).item(), self.units
+        found = {"relative_loss": loss / (self._constant_loss or 1)}
+        if isinstance(units.y_scale, Tensor):
+            # Evaluation multiplies "loss" by the loss scale. "scaled_loss" is what train_loss measures.
+            weights = (units.y_scale / units.loss_scale**0.5).to(prediction)
+            weighted = self.loss(weights * prediction, batch | {"y": weights * batch["y"]})
+            found |= {"loss": weighted.item(), "scaled_loss": loss * units.loss_scale}
+        return found | super().metrics(prediction, batch)
+
+    def sequence_scores(
+        self, prediction: Tensor, batch: Split, metric: str
+    ) -> tuple[Tensor, Tensor] | None:
+        if metric != "relative_loss":
+            return super().sequence_scores(prediction, batch, metric)
+        scores = super().sequence_scores(prediction, batch, "loss")
+        return scores and (scores[0] / (self._constant_loss or 1), scores[1])
 
     @cached_property
     def _data(self) -> Dataset:
@@ -249,7 +268,19 @@ class FileTask(Task):
 
     @cached_property
     def _units(self) -> Units:
-        return fit_units(self._data)
+        return fit_units(self._data, by_column=self._scales_columns)
+
+    @property
+    def _scales_columns(self) -> bool:
+        """A target is in the user's units, and a subclass's own measurements assume one scale."""
+        signature, cls = self._data.signature, type(self)
+        return (
+            self.target_loss is None
+            and signature.outputs == "vectors"
+            and signature.output_size > 1
+            and (cls.loss, cls.metrics) == (FileTask.loss, FileTask.metrics)
+            and cls.criterion is FileTask.criterion
+        )
 
     @property
     def _is_as_stored(self) -> bool:
@@ -291,7 +322,7 @@ class FileTask(Task):
 
     @cached_property
     def _constant_loss(self) -> float:
-        """The held-out loss of the training data's mean, or of their labels' frequencies."""
+        """The test loss, in standard units, of the training mean or the labels' frequencies."""
         if self.signature.outputs == "labels":
             train, held_out = map(self._label_counts, (self._data.train, self._data.held_out))
             guess = (train + 1) / (train + 1).sum()
@@ -299,7 +330,7 @@ class FileTask(Task):
         total, count = 0.0, 0
         for y in self._encoded_targets(self._data.held_out):
             total, count = total + y.double().square().sum().item(), count + y.numel()
-        return total / count * self.units.loss_scale
+        return total / count
 
     def _position_targets(self) -> Iterator[tuple[Tensor, int]]:
         """Yield the targets that count in each chunk of the training part, and its size."""
@@ -330,6 +361,8 @@ class FileTask(Task):
             yield "A share of the training sequences, trainer.validation, chooses the step."
         if alike := _alike(data.label_names or []):
             yield f"The labels {alike[0]!r} and {alike[1]!r} are taken as different classes."
+        if self._scales_columns:
+            yield "Each column of Y is measured against its own variance, so all count alike."
         if signature.test_seq_len:
             yield f"Held-out sequences have up to {signature.test_seq_len} positions."
         if copies := np.isin(data.held_out.fingerprints, data.train.fingerprints).sum():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -12,27 +13,33 @@ from minrank.signature import Split
 from minrank.tasks.base import pad
 from minrank.tasks.layout import Dataset, Part
 from minrank.tasks.lazy import Reader, bytes_held, tensor_of
-from minrank.tasks.units import Extent, Units, deviation, whitening
+from minrank.tasks.units import Extent, Units, deviation, deviations, whitening
 
 # Squared errors must stay inside float64.
 _LARGEST_SCALE = 1e100
 # In ranges of the training data. Attention cubes its inputs, and a squared error must fit float32.
 _FARTHEST_HELD_OUT = 1e6
+# In standard units, the most that the rounding errors of a constant column may span.
+_ROUNDING_SPAN = 1e-4
 
 
-def fit_units(data: Dataset) -> Units:
-    """Means and scales come from the training part alone."""
+def fit_units(data: Dataset, *, by_column: bool) -> Units:
+    """Means and scales come from the training part. `by_column` scales each column of Y apart."""
     x_mean = x_map = y_mean = None
-    y_scale, rarest_token = 1.0, 0
+    y_scale: float | Tensor = 1.0
+    rarest_token = 0
     if data.tokens is None:
-        extent = _checked_extent(data, "X", _inputs)
+        extent = _checked_extent(data, "X", _inputs, by_column=True)
         x_mean, x_map = extent.mean, whitening(_inputs(data.train), extent)
     else:
         counts = _counts(data, "X", data.tokens, _inputs)
         rarest_token = int(counts.argmin())
     if data.labels is None:
-        extent = _checked_extent(data, "Y", _targets)
-        y_mean, y_scale = extent.mean, deviation(_targets(data.train), extent)
+        extent = _checked_extent(data, "Y", _targets, by_column=by_column)
+        y_mean = extent.mean
+        y_scale = (
+            _column_scales(data, extent) if by_column else deviation(_targets(data.train), extent)
+        )
     else:
         _counts(data, "Y", data.labels, _targets)
     return Units(
@@ -83,6 +90,17 @@ def _targets(part: Part) -> Iterator[Tensor]:
     return map(part.scored_targets, part.chunks())
 
 
+def _column_scales(data: Dataset, extent: Extent) -> Tensor:
+    scales, varies = deviations(_targets(data.train), extent), extent.varies
+    if varies.all() or not varies.any():
+        return scales.where(extent.spread > 0, scales.max())
+    # A column that is constant in training has no scale there. Held-out data give it one in its own
+    # units if they vary. Otherwise it takes the least, so that its errors add little to the user's loss.
+    whole = Extent.of(chain.from_iterable(map(_targets, data.parts)))
+    unvaried = (whole.spread / _ROUNDING_SPAN).maximum(scales[varies].min())
+    return scales.where(varies, whole.spread.where(whole.varies, unvaried))
+
+
 def _if_gaps(ids: Tensor | None) -> Tensor | None:
     return None if ids is None or ids[-1] == len(ids) - 1 else ids
 
@@ -98,15 +116,16 @@ def _counts(
     return counts
 
 
-def _checked_extent(data: Dataset, name: str, values: Callable[[Part], Iterator[Tensor]]) -> Extent:
+def _checked_extent(
+    data: Dataset, name: str, values: Callable[[Part], Iterator[Tensor]], *, by_column: bool
+) -> Extent:
     extent = Extent.of(values(data.train))
     if not extent.spread.any():
         raise _constant(f"{name} in {data.path}")
-    # Y's columns share one scale.
-    spread = extent.spread if name == "X" else extent.spread.max().expand_as(extent.spread)
+    spread = extent.spread if by_column else extent.spread.max().expand_as(extent.spread)
     extreme = (spread > 0) & ((spread <= 1 / _LARGEST_SCALE) | (spread >= _LARGEST_SCALE))
     if extreme.any():
-        column = int(extreme.nonzero()[0] if name == "X" else extent.spread.argmax())
+        column = int(extreme.nonzero()[0] if by_column else extent.spread.argmax())
         raise MinrankError(
             f"{name} in {data.path} spans {spread[column]:.0e} in column {data.column(name, column)}. "
             "Rescale it to between 1e-100 and 1e100."

@@ -14,6 +14,7 @@ from minrank.signature import IGNORED
 
 # Directions with a smaller share of the variance hold only rounding error.
 _NULL_VARIANCE = 1e-10
+_ROUNDINGS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,8 +22,8 @@ class Units:
     """An affine map that whitens X, and centres and scales Y. It works in float64.
 
     A head with biases can undo any invertible affine map at the same rank, so this changes how
-    fast a model trains and not what it can express. Y has one scale for all its columns, which
-    keeps the training loss a multiple of the user's mean squared error.
+    fast a model trains and not what it can express. Y has a scale for each column, so that all
+    count alike, or one for all, which keeps the training loss a multiple of the user's.
 
     Token ids and labels have no units. Those with gaps are renumbered from 0 in their order, so that
     a model has no weights for values that never occur. Text is numbered in sorted order.
@@ -31,7 +32,7 @@ class Units:
     x_mean: Float[Tensor, "d"] | None
     x_map: Float[Tensor, "d d"] | None
     y_mean: Float[Tensor, "e"] | None
-    y_scale: float
+    y_scale: float | Float[Tensor, "e"]
     token_ids: Int[Tensor, "tokens"] | None = None
     """The user's id for each of the model's tokens, if they differ."""
     label_ids: Int[Tensor, "classes"] | None = None
@@ -44,7 +45,9 @@ class Units:
 
     @property
     def loss_scale(self) -> float:
-        return self.y_scale**2
+        """From a squared error in standard units to the user's, if all columns have the same error."""
+        scale = self.y_scale
+        return scale.square().mean().item() if isinstance(scale, Tensor) else scale**2
 
     def encode_x(self, x: Tensor) -> Tensor:
         if self.x_mean is not None and self.x_map is not None:
@@ -61,7 +64,8 @@ class Units:
     def decode_y(self, y: Tensor) -> Tensor:
         """Return vectors in the user's units, or logits whose argmax is the user's label."""
         if self.y_mean is not None:
-            return y.double() * self.y_scale + self.y_mean.to(y.device)
+            scale = torch.as_tensor(self.y_scale, dtype=torch.float64, device=y.device)
+            return y.double() * scale + self.y_mean.to(y.device)
         if self.label_ids is None or not y.is_floating_point():
             return y if self.label_ids is None else self.label_ids[y.clamp(min=0)].where(y >= 0, y)
         logits = y.new_full((*y.shape[:-1], int(self.label_ids[-1]) + 1), -torch.inf)
@@ -106,6 +110,13 @@ class Extent:
     def spread(self) -> Tensor:
         return self.high - self.low
 
+    @property
+    def varies(self) -> Tensor:
+        """Whether each column differs by more than rounding, as a sum of probabilities does not."""
+        single = (self.low.float() == self.low) & (self.high.float() == self.high)
+        step = torch.where(single, torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps)
+        return self.spread > _ROUNDINGS * step * self.low.abs().maximum(self.high.abs())
+
 
 def whitening(chunks: Iterable[Float[Tensor, "t d"]], extent: Extent) -> Float[Tensor, "d d"]:
     """Return the map that gives centred columns unit variance and no correlation."""
@@ -125,3 +136,11 @@ def deviation(chunks: Iterable[Float[Tensor, "t e"]], extent: Extent) -> float:
     for chunk in chunks:
         total, count = total + (chunk - extent.mean).square().sum().item(), count + chunk.numel()
     return float((total / count) ** 0.5)
+
+
+def deviations(chunks: Iterable[Float[Tensor, "t e"]], extent: Extent) -> Float[Tensor, "e"]:
+    """Return the root mean square of each column about its mean."""
+    total, count = torch.zeros_like(extent.mean), 0
+    for chunk in chunks:
+        total, count = total + (chunk - extent.mean).square().sum(0), count + len(chunk)
+    return (total / count).sqrt()
