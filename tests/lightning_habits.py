@@ -58,3 +58,33 @@ class StopsAtSeven(Callback):
 class WarmsUpItself(torch.optim.SGD):
     def __init__(self, params, lr, warmup_steps: int = 5, momentum=0.0, weight_decay=0.0):
         super().__init__(params, lr=lr * (warmup_steps == 0))
+
+
+class Recording(Callback):
+    """Keeps the weights and the learning rate of every step."""
+
+    weights, rates = [], []
+
+    def on_train_start(self, trainer, model):
+        Recording.weights, Recording.rates = [], []
+
+    def on_train_batch_end(self, trainer, model, *arguments):
+        self.weights.append({name: w.detach().clone() for name, w in model.named_parameters()})
+        self.rates.append(trainer.optimizers[0].param_groups[0]["lr"])
+
+
+class RoundsAtTheEnd(minrank.SoftmaxAttention):
+    def on_train_end(self):
+        for weight in self.parameters():
+            weight.data = (4 * weight.data).round() / 4
+
+
+class Normed(minrank.Model):
+    def __init__(self, *, signature, rank):
+        super().__init__(signature=signature, rank=rank)
+        self.first = torch.nn.Linear(signature.input_size, 4 * rank)
+        self.norm = torch.nn.BatchNorm1d(signature.seq_len)
+        self.out = torch.nn.Linear(4 * rank, signature.output_size)
+
+    def forward(self, x):
+        return self.out(self.norm(self.first(x)))

@@ -226,6 +226,27 @@ def test_accumulated_batches_are_one_large_batch():
         assert small.runs[0].metrics[name] == pytest.approx(large.runs[0].metrics[name], rel=1e-4)
 
 
+@pytest.mark.parametrize("launcher", ["stacked", "basic"])
+@pytest.mark.parametrize(("labels", "batch", "batches"), [(True, 1, 8), (False, 7, 9)])
+def test_accumulation_weighs_each_scored_position_alike(launcher, labels, batch, batches):
+    """The second case asks for more sequences in a step than there are."""
+    rng = np.random.default_rng(0)
+    x = [rng.standard_normal((length, 3)) for length in [2, 20] * 31]
+    y = [(row[:, 0] > (len(row) == 2)).astype(int) if labels else row.cumsum(0) for row in x]
+    arguments = {"data": (x, y), "rank": 2, "seed": [0, 1], "launcher": launcher}
+    common = {"trainer.eval_every": 4} | (ONE_STACK if launcher == "stacked" else {})
+    small = {"trainer.batch_size": batch, "trainer.accumulate_grad_batches": batches}
+    accumulated = sweep("out", 8, settings=common | small, **arguments).runs
+    large = sweep(
+        "large", 8, settings=common | {"trainer.batch_size": batch * batches}, **arguments
+    )
+    assert "one run at a time" not in log()
+    for run, expected in zip(accumulated, large.runs, strict=True):
+        for row, other in zip(run.history()[1:], expected.history()[1:], strict=True):
+            for name in ("loss", "train_loss"):
+                assert row[name] == pytest.approx(other[name], rel=1e-4)
+
+
 @pytest.mark.parametrize(
     ("precision", "weights", "stacks"),
     [

@@ -3,14 +3,13 @@
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from lightning import Trainer
 from lightning.pytorch.plugins import DoublePrecision, MixedPrecision, Precision
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 WEIGHT_TYPES = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
@@ -34,19 +33,25 @@ def precision_plugin(precision: str, device: torch.device) -> Precision:
     return DoublePrecision() if precision == "64-true" else Precision()
 
 
+class _Trainer(Trainer):
+    @property
+    def received_sigterm(self) -> bool:
+        """`interrupts` acts on it. Lightning would leave the fit before the hooks of its end."""
+        return False
+
+
 @contextmanager
 def trainer(device: torch.device, **options: Any) -> Iterator[Trainer]:
     logs = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
     levels = [log.level for log in logs]
     gpus = [device] if device.type == "cuda" else []
-    # Lightning answers SIGTERM with a clean exit. `interrupts` has noted the signal and raises.
-    with warnings.catch_warnings(), torch.random.fork_rng(gpus), suppress(SIGTERMException):
+    with warnings.catch_warnings(), torch.random.fork_rng(gpus):
         warnings.filterwarnings("ignore", category=PossibleUserWarning)
         warnings.filterwarnings("ignore", module="lightning")
         for log in logs:
             log.setLevel(logging.WARNING)
         try:
-            yield Trainer(
+            yield _Trainer(
                 accelerator=device.type,
                 devices=[device.index] if gpus else 1,
                 # Otherwise Lightning takes a surrounding SLURM job for a distributed one.

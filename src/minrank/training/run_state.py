@@ -3,13 +3,12 @@
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import lightning
 import numpy as np
 import torch
-from torch import Tensor
 
 from minrank.config.build import build_model, build_task
 from minrank.config.catalog import Settings
@@ -24,6 +23,7 @@ from minrank.store.files import DamagedFile, WriteError, remove_half_written
 from minrank.store.out import OutFolder
 from minrank.store.provenance import provenance
 from minrank.store.run import History, Run, Status
+from minrank.store.sharing import with_file_names, without_folders
 from minrank.tasks.base import take
 from minrank.tasks.batches import BatchOrder
 from minrank.training.evaluation import Measured, measure, sequences_at_once
@@ -32,6 +32,7 @@ from minrank.training.fitting import WEIGHT_TYPES
 from minrank.training.parts import parts_of
 from minrank.training.stopping import best_row, ending, is_solved
 from minrank.training.trained import load_trained
+from minrank.training.weight_hooks import Weights, plain_weights
 
 _DIAGNOSED_SEQUENCES, _CUT_SEQUENCES = 16, 512
 _MOST_TIME_SAVING = 0.05
@@ -56,16 +57,21 @@ class RunState:
         self.model = build_model(spec, self.signature)
         self._arguments = as_plain(self.model.given_arguments)
         self._weight_type = WEIGHT_TYPES.get(spec.trainer.precision)
-        self._float32_model = build_model(spec, self.signature) if self._weight_type else None
+        self._copy: Model | None = None
+        if self._weight_type:
+            self.measure_a_copy()
+        self._ends_by = spec
         self.parts = parts_of(self.task, self.model, spec.trainer.validation)
         self.keeps_best = self.parts.third is not None or spec.trainer.start_from is not None
-        self.best_weights: dict[str, Tensor] | None = None
+        self.best_weights: Weights | None = None
         self.step = 0
         self.history: History = []
         self.recent_losses: list[float] = []
         self.optimizer_states: list[dict[str, Any]] = []
         self.lr_schedulers: list[dict[str, Any]] = []
         self.callback_states: dict[str, Any] = {}
+        self.hook_states: dict[str, Any] | None = None
+        self.masks: Weights = {}
         self.done = False
         self._restore()
         self.resumed_from = self.step
@@ -75,7 +81,7 @@ class RunState:
         self.model.to(device)
         self._save_after = time.monotonic() + spec.trainer.checkpoint_seconds
         if not self.history:
-            self._evaluate()
+            self.evaluate()
         self.settle()
 
     @property
@@ -87,32 +93,39 @@ class RunState:
         every, budget = self.spec.trainer.eval_every, self.spec.trainer.max_steps
         return min(every - self.step % every, budget - self.step)
 
+    @property
+    def step_size(self) -> int:
+        """The sequences of one step, over all the batches that it accumulates."""
+        wanted = self.batch_size * self.spec.trainer.accumulate_grad_batches
+        return min(wanted, len(self.parts.train["x"]))
+
+    @property
+    def batches_per_step(self) -> int:
+        return min(self.spec.trainer.accumulate_grad_batches, self.step_size)
+
     def order(self, steps: int) -> BatchOrder:
-        """Return the batches of the next steps. A step that accumulates gradients has several."""
-        each = self.spec.trainer.accumulate_grad_batches
+        """Return the rows of the next steps, which are the same however a step is cut into batches."""
         return BatchOrder(
             size=len(self.parts.train["x"]),
-            batch_size=self.batch_size,
+            batch_size=self.step_size,
             seed=self.spec.seed,
-            start=self.step * each,
-            steps=steps * each,
+            start=self.step,
+            steps=steps,
         )
 
     def took_steps(self, count: int, losses: list[float]) -> None:
         """Count steps up to the next evaluation at most, then measure, end or save as is due."""
-        if self.count_steps(count, losses):
+        evaluation_due = count == self.steps_to_evaluation
+        self.count_steps(count, losses)
+        if evaluation_due:
+            self.evaluate()
             self.settle()
         if self.save_is_due:
             self.save()
 
-    def count_steps(self, count: int, losses: list[float]) -> bool:
-        """Return whether an evaluation fell due, and has added a row to the history."""
-        evaluation_due = count == self.steps_to_evaluation
+    def count_steps(self, count: int, losses: list[float]) -> None:
         self.step += count
         self.recent_losses += losses
-        if evaluation_due:
-            self._evaluate()
-        return evaluation_due
 
     def add_logged(self, values: Mapping[str, float]) -> None:
         """Add what the model and its callbacks logged to the newest row of the history."""
@@ -120,21 +133,34 @@ class RunState:
         taken = _OUR_COLUMNS | row.keys() | self.spec.flat.keys()
         row |= {f"logged_{name}" if name in taken else name: v for name, v in values.items()}
 
-    def measure_now(self) -> None:
-        """Evaluate between two regular evaluations, where a callback has ended the training."""
-        if self.history[-1]["step"] != self.step:
-            self._evaluate()
+    def measure_a_copy(self) -> None:
+        """From now on, measure a newly built model that is given the weights, as `load_model` does."""
+        if self._copy is None:
+            self._copy = build_model(self.spec, self.signature)
+
+    def take_whole_budget(self) -> None:
+        self._ends_by = replace(self.spec, trainer=replace(self.spec.trainer, early_stop=False))
+
+    def end_with_these_weights(self) -> None:
+        """Measure the newest row again, since hooks have changed the weights, and keep no other step."""
+        self.keeps_best, self.best_weights = False, None
+        stale = self.history.pop()
+        self.evaluate()
+        if "train_loss" in stale:
+            self.history[-1]["train_loss"] = stale["train_loss"]
 
     @property
     def has_reached_an_end(self) -> bool:
-        return ending(self.spec, self.criterion, self.history) is not None
+        return ending(self._ends_by, self.criterion, self.history) is not None
 
     def settle(self, otherwise: tuple[Status, str] | None = None) -> None:
         """Store the result if the run is over by its own rules, or else as `otherwise` says."""
-        if end := ending(self.spec, self.criterion, self.history) or otherwise:
+        if end := ending(self._ends_by, self.criterion, self.history) or otherwise:
             if self.best_weights is not None:
                 self.model.load_state_dict(self.best_weights)
                 self.best_weights = None
+            # Only a resume needs them, and a ModelCheckpoint's state names folders.
+            self.callback_states, self.hook_states, self.masks = {}, None, {}
             self.save()
             self._finish(*end)
 
@@ -148,15 +174,18 @@ class RunState:
         write_checkpoint(
             self.folder.checkpoint,
             {
-                "settings": self.spec.flat,
+                "settings": with_file_names(self.spec.flat),
                 "signature": asdict(self.signature),
                 "units": None if units is None else asdict(units),
                 "global_step": self.step,
-                "state_dict": self.model.state_dict(),
+                "state_dict": plain_weights(self.model),
                 "best_state_dict": self.best_weights,
+                "keeps_best": self.keeps_best,
                 "optimizer_states": self.optimizer_states,
                 "lr_schedulers": self.lr_schedulers,
                 "callback_states": self.callback_states,
+                "hook_states": self.hook_states,
+                "pruning_masks": self.masks,
                 "hyper_parameters": self._arguments,
                 "pytorch-lightning_version": lightning.__version__,
                 "history": self.history,
@@ -180,9 +209,14 @@ class RunState:
     def _measuring(self) -> Iterator[Model]:
         """Give the model as `load_model` will: in float32, whatever precision it trains in."""
         model = self.model
-        if self._float32_model is not None:
-            model = self._float32_model.to(self.device)
-            model.load_state_dict(self.model.state_dict())
+        if self._copy is not None:
+            model, weights = self._copy.to(self.device), plain_weights(self.model)
+            if unmatched := sorted(weights.keys() ^ model.state_dict().keys()):
+                raise MinrankError(
+                    f"A hook has added or removed the weight {unmatched[0]}, so the saved model "
+                    "would not load. Make that change in the model's constructor."
+                )
+            model.load_state_dict(weights)
         model.log_is_muted = True
         try:
             yield model.eval()
@@ -202,7 +236,9 @@ class RunState:
         self._convert_weights()
         self.model.load_state_dict(stored["state_dict"])
         self.callback_states = stored.get("callback_states", {})
+        self.hook_states, self.masks = stored.get("hook_states"), stored.get("pruning_masks", {})
         self.best_weights = stored.get("best_state_dict")
+        self.keeps_best = stored.get("keeps_best", self.keeps_best)
         self.step, self.history = stored["global_step"], stored["history"]
         self.optimizer_states, self.lr_schedulers = (
             stored["optimizer_states"],
@@ -242,7 +278,8 @@ class RunState:
         )
 
     @torch.no_grad()
-    def _evaluate(self) -> None:
+    def evaluate(self) -> None:
+        """Add a row to the history, for the weights as they now are."""
         scale = self.task.units.loss_scale if self.task.units else 1.0
         row: dict[str, float] = {"step": self.step}
         if self.recent_losses:
@@ -259,7 +296,7 @@ class RunState:
         self.history.append(row)
         if self.keeps_best and best_row(self.criterion, self.history) is row:
             self.best_weights = {
-                name: w.to("cpu", copy=True) for name, w in self.model.state_dict().items()
+                name: w.to("cpu", copy=True) for name, w in plain_weights(self.model).items()
             }
         self.recent_losses = []
         self.emit(Stepped(self.spec.run_id, self.step))
@@ -290,8 +327,10 @@ class RunState:
     def _finish(self, status: Status, cause: str | None) -> None:
         last, validation = self._judged(status)
         value = last[self.criterion.metric] if status == "ok" else float("nan")
-        with self._measuring() as model:
-            spectrum = model.spectrum() if status == "ok" else None
+        spectrum = None
+        if status == "ok":
+            with self._measuring() as model:
+                spectrum = model.spectrum()
         store_result(
             self.spec,
             self.sweep,
@@ -330,6 +369,8 @@ class RunState:
 
 def store_result(spec: RunSettings, sweep: OutFolder, emit: Emit, **outcome: Any) -> None:
     folder = sweep.run(spec.run_id)
+    # It goes into tables and reports. The run's traceback has the whole paths.
+    outcome["cause"] = outcome["cause"] and without_folders(outcome["cause"], spec.flat)
     folder.write_result(
         Run(
             folder=folder.path,

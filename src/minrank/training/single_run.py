@@ -5,9 +5,12 @@ schedulers and logged means therefore all fall on the rows of the run's history.
 """
 
 import copy
+import math
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,12 +18,15 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.core.hooks import ModelHooks
 from lightning.pytorch.loggers import Logger
+from torch import Tensor
 
 from minrank.config.build import build_callbacks, build_optimizer, learning_rate
 from minrank.errors import MinrankError
 from minrank.models.base import Model
-from minrank.tasks.base import Task
-from minrank.training import fitting, interrupts
+from minrank.tasks.base import Task, take
+from minrank.tasks.batches import BatchOrder
+from minrank.training import fitting, interrupts, weight_hooks
+from minrank.training.accumulation import scored_positions, shares
 from minrank.training.run_state import RunState
 
 VALIDATION_HOOKS = ["validation_step", *(n for n in vars(ModelHooks) if "on_validation" in n)]
@@ -33,6 +39,7 @@ def train_alone(run: RunState) -> None:
     model.make_optimizer = partial(build_optimizer, run.spec)
     callbacks, logged = build_callbacks(run.spec), _LoggedValues(run)
     follow = _Follow(run, logged)
+    run.measure_a_copy()
     validates = callbacks or any(
         getattr(type(model), hook) is not getattr(Model, hook)
         for hook in (*VALIDATION_HOOKS, "configure_callbacks")
@@ -48,7 +55,7 @@ def train_alone(run: RunState) -> None:
             reload_dataloaders_every_n_epochs=1,
             limit_val_batches=1.0 if validates else 0,
             gradient_clip_val=training.gradient_clip,
-            accumulate_grad_batches=training.accumulate_grad_batches,
+            accumulate_grad_batches=run.batches_per_step,
             precision=training.precision,
             callbacks=[follow, *callbacks],
             enable_checkpointing=any(isinstance(c, Checkpoint) for c in callbacks),
@@ -59,28 +66,43 @@ def train_alone(run: RunState) -> None:
         ) as trainer,
         suppress(_Pause),
     ):
-        trainer.fit(model, datamodule=_in_epochs(run))
+        trainer.fit(model, datamodule=_in_epochs(run, follow.shares))
     # Lightning has moved the model to the CPU.
     model.to(run.device)
     follow.copy_states(trainer)
-    was_stopped = not interrupts.requested()
-    if was_stopped and run.history[-1]["step"] != run.step:
-        run.measure_now()
-        follow.row_is_open = True
-    follow.close_row()
-    if was_stopped and not trainer.should_stop and not run.has_reached_an_end:
+    weight_hooks.make_pruning_permanent(model)
+    if not follow.has_ended:
+        return
+    if not trainer.should_stop and not run.has_reached_an_end:
         raise RuntimeError(f"the model ended its fit at step {run.step}")
-    run.settle(("ok", "stopped early: by a callback or the model") if was_stopped else None)
+    if follow.weights_have_changed:
+        run.end_with_these_weights()
+    follow.close_row()
+    run.settle(("ok", "stopped early: by a callback or the model"))
 
 
-def _in_epochs(run: RunState) -> Task:
+def _in_epochs(run: RunState, step_shares: deque[float]) -> Task:
     """Return the run's task, with its batches cut into epochs that end at the evaluations."""
     task = copy.copy(run.task)
     vars(task)["splits"] = run.parts.train, run.parts.second
     task.validation_share, task.batch_size = None, run.spec.trainer.batch_size
-    task.order = run.order(run.spec.trainer.max_steps - run.step)
-    vars(task)["train_dataloader"] = partial(_Epoch, run, _endless(task))
+    task.order = _Batches(run.order(run.spec.trainer.max_steps - run.step), run.batches_per_step)
+    vars(task)["train_dataloader"] = partial(_Epoch, run, _endless(task), step_shares)
     return task
+
+
+class _Batches:
+    """The rows of each step, cut into the batches that it accumulates."""
+
+    def __init__(self, steps: BatchOrder, per_step: int) -> None:
+        self.steps, self.per_step = steps, per_step
+
+    def __len__(self) -> int:
+        return len(self.steps) * self.per_step
+
+    def __iter__(self) -> Iterator[Tensor]:
+        for rows in self.steps:
+            yield from rows.tensor_split(self.per_step)
 
 
 def _endless(task: Task) -> Iterator[Any]:
@@ -95,15 +117,24 @@ def _endless(task: Task) -> Iterator[Any]:
 
 
 class _Epoch:
-    def __init__(self, run: RunState, batches: Iterator[Any]) -> None:
-        self.run, self.batches = run, batches
-        per_step = run.spec.trainer.accumulate_grad_batches
+    """Where a step has several batches, it adds the share of each to `step_shares` beforehand."""
+
+    def __init__(self, run: RunState, batches: Iterator[Any], step_shares: deque[float]) -> None:
+        self.run, self.batches, self.step_shares = run, batches, step_shares
+        per_step = run.batches_per_step
         self.first, self.length = run.step * per_step, run.steps_to_evaluation * per_step
 
     def __len__(self) -> int:
         return self.length
 
     def __iter__(self) -> Iterator[Any]:
+        drawn = self._drawn()
+        while step := list(islice(drawn, self.run.batches_per_step)):
+            if len(step) > 1:
+                self.step_shares.extend(shares([scored_positions(b) for b in step]).tolist())
+            yield from step
+
+    def _drawn(self) -> Iterator[Any]:
         for index in range(self.first, self.first + self.length):
             # A task that draws its batches then draws the same ones after a resume.
             _seed(self.run, index, 1)
@@ -154,9 +185,26 @@ class _Follow(Callback):
     def __init__(self, run: RunState, logged: _LoggedValues) -> None:
         self.run, self.logged = run, logged
         self.sets_rate = type(run.model).configure_optimizers is Model.configure_optimizers
-        self.per_step = run.spec.trainer.accumulate_grad_batches
+        self.per_step = run.batches_per_step
+        self.shares: deque[float] = deque()
+        self.weight = 1.0
         self.losses: list[float] = []
-        self.has_started = self.row_is_open = False
+        self.measured: weight_hooks.Weights = {}
+        self.has_started = self.has_ended = self.row_is_open = False
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        run, training = self.run, self.run.spec.trainer
+        if run.hook_states is not None:
+            weight_hooks.load_by_hooks(trainer, self._checkpoint() | run.hook_states)
+        weight_hooks.apply_masks(pl_module, run.masks)
+        for key, part in _stateful(trainer).items():
+            if key in run.callback_states:
+                part.load_state_dict(run.callback_states[key])
+        if weight_hooks.averages_weights(trainer):
+            # An average lags or starts late, so the rules for stopping early would misjudge it.
+            run.take_whole_budget()
+        if weight_hooks.swa_of(trainer):
+            trainer.fit_loop.max_epochs = math.ceil(training.max_steps / training.eval_every)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run = self.run
@@ -164,9 +212,9 @@ class _Follow(Callback):
             optimizer.load_state_dict(optimizer.state_dict() | state)
         for config, state in zip(trainer.lr_scheduler_configs, run.lr_schedulers, strict=False):
             config.scheduler.load_state_dict(state)
-        for key, part in _stateful(trainer).items():
-            if key in run.callback_states:
-                part.load_state_dict(run.callback_states[key])
+        if swa := weight_hooks.swa_of(trainer):
+            training = run.spec.trainer
+            weight_hooks.check_swa_start(swa, training.max_steps, training.eval_every)
         # Lightning has no public way to set `global_step` or `current_epoch`, which hooks may read.
         loop = trainer.fit_loop.epoch_loop
         epochs: Any = trainer.fit_loop.epoch_progress.current
@@ -182,6 +230,9 @@ class _Follow(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
+        if self.per_step > 1:
+            # Lightning divides each loss by the number of batches in a step.
+            self.weight = self.per_step * self.shares.popleft()
         if batch_idx % self.per_step:
             return
         run = self.run
@@ -193,24 +244,69 @@ class _Follow(Callback):
         run.model.progress = run.step / run.spec.trainer.max_steps
         # A seed for each step gives dropout the same draws after a resume.
         _seed(run, run.step)
-        if self.sets_rate:
+        # A callback may have brought a scheduler, as StochasticWeightAveraging does.
+        if self.sets_rate and not trainer.lr_scheduler_configs:
             for group in trainer.optimizers[0].param_groups:
                 group["lr"] = learning_rate(run.spec, run.step)
+
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
+    ) -> None:
+        if self.weight != 1:
+            loss.register_hook(lambda gradient: self.weight * gradient)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if outputs and "loss" in outputs:
-            # Lightning has divided it by the number of batches in a step.
-            self.losses.append(outputs["loss"].item())
+            self.losses.append(self.weight * outputs["loss"].item())
         if (batch_idx + 1) % self.per_step:
             return
         losses, self.losses = [sum(self.losses)] if self.losses else [], []
-        if self.run.count_steps(1, losses):
-            self.row_is_open = True
+        self.run.count_steps(1, losses)
+
+    def on_validation_batch_start(self, trainer: Trainer, *arguments: Any, **options: Any) -> None:
+        """By now every hook has put in the weights that it wants validated, such as an average."""
+        self._evaluate(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._evaluate(trainer)
+        if self.run.has_reached_an_end:
+            trainer.should_stop = True
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        run, self.has_ended = self.run, True
+        if swa := weight_hooks.swa_of(trainer):
+            run.model.log_is_muted = True
+            if not weight_hooks.take_swa_average(swa, pl_module, self._inputs(trainer)):
+                run.emit(f"Run {run.spec.run_id} ended before its weights began to be averaged.")
+            run.model.log_is_muted = False
+
+    def _inputs(self, trainer: Trainer) -> Iterator[Tensor]:
+        """One pass over the training data."""
+        train, size = self.run.parts.train, len(self.run.parts.train["x"])
+        (shuffled,) = BatchOrder(size=size, batch_size=size, seed=self.run.spec.seed)
+        for rows in shuffled.tensor_split(size // self.run.batch_size):
+            yield trainer.precision_plugin.convert_input(take(train, rows)["x"])
+
+    def _evaluate(self, trainer: Trainer) -> None:
+        if self.run.history[-1]["step"] != self.run.step:
+            self.run.evaluate()
+            self.measured, self.row_is_open = self._weights(), True
             self._offer_metrics(trainer)
-            if self.run.has_reached_an_end:
-                trainer.should_stop = True
+
+    def _weights(self) -> weight_hooks.Weights:
+        weights = weight_hooks.plain_weights(self.run.model)
+        return {name: weight.to("cpu", copy=True) for name, weight in weights.items()}
+
+    @property
+    def weights_have_changed(self) -> bool:
+        """Whether a hook has changed them since the last evaluation."""
+        now = self._weights()
+        return now.keys() != self.measured.keys() or not all(
+            torch.allclose(now[name], weight, rtol=0, atol=0, equal_nan=True)
+            for name, weight in self.measured.items()
+        )
 
     def _offer_metrics(self, trainer: Trainer) -> None:
         """Let callbacks monitor the newest evaluation, by its names in history.csv or with val_."""
@@ -236,10 +332,32 @@ class _Follow(Callback):
                 run.emit(f"The state of {key} is not plain data, so a resumed run goes without it.")
             elif state:
                 run.callback_states[key] = state
+        run.masks = weight_hooks.pruning_masks(run.model)
+        if self.has_ended:
+            return
+        run.hook_states = weight_hooks.saved_by_hooks(trainer, self._checkpoint())
+        if not _is_plain(run.hook_states):
+            run.emit(
+                "What on_save_checkpoint adds is not plain data, so a resumed run goes without it."
+            )
+            run.hook_states = None
+
+    def _checkpoint(self) -> dict[str, Any]:
+        """Return what Lightning's hooks expect to find in one."""
+        run = self.run
+        return {
+            "epoch": run.step // run.spec.trainer.eval_every,
+            "global_step": run.step,
+            "state_dict": run.model.state_dict(),
+            "optimizer_states": run.optimizer_states,
+            "lr_schedulers": run.lr_schedulers,
+            "callbacks": run.callback_states,
+            "hyper_parameters": dict(run.model.hparams),
+        }
 
 
 def _stateful(trainer: Trainer) -> dict[str, Any]:
-    callbacks = {c.state_key: c for c in trainer.callbacks}  # type: ignore[attr-defined]
+    callbacks = {c.state_key: c for c in weight_hooks.callbacks_of(trainer)}
     return callbacks | {_PRECISION_STATE: trainer.precision_plugin}
 
 

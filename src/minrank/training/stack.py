@@ -84,8 +84,8 @@ class Stack(LightningModule):
         for run in self.live:
             shapes = tuple(tensor.shape for tensor in run.model.state_dict().values())
             shapes += tuple(array.shape[1:] for array in run.parts.train.values())
-            key = run.spec.model_key, run.signature, shapes, run.batch_size, run.steps_to_evaluation
-            arithmetic = run.spec.trainer.precision, run.spec.trainer.accumulate_grad_batches
+            key = run.spec.model_key, run.signature, shapes, run.step_size, run.steps_to_evaluation
+            arithmetic = run.spec.trainer.precision, run.batches_per_step
             groups[run.spec.run_id if is_large(run) else (key, arithmetic)].append(run)
         self.live = [run for group in groups.values() for run in self._advance(group, batch == 0)]
         self.trainer.should_stop = not self.live or interrupts.requested()

@@ -21,6 +21,7 @@ from minrank.models.mixers.attention import FUSED_FROM
 from minrank.signature import Split
 from minrank.tasks.base import take
 from minrank.training import fitting, interrupts
+from minrank.training.accumulation import scored_positions, shares
 from minrank.training.evaluation import activations
 from minrank.training.run_state import RunState
 
@@ -57,8 +58,12 @@ class OptimizerGroup:
             }
             self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": stacked})
 
-    def batch(self, index: int) -> Split:
-        rows = self.rows[index]
+    def batches(self, offset: int) -> list[Split]:
+        """Return the batches that one step accumulates."""
+        pieces = self.rows[offset].tensor_split(self.lead.batches_per_step, dim=1)
+        return [self._batch(rows) for rows in pieces]
+
+    def _batch(self, rows: Tensor) -> Split:
         batch = take(self.lead.parts.train, rows.flatten())
         return {
             name: part.reshape(rows.shape + part.shape[1:]).to(self.lead.device)
@@ -135,8 +140,9 @@ def advance(runs: Sequence[RunState], *, verify: bool) -> list[tuple[RunState, i
             name: _cat([group.weights[name] for group in groups]) for name in groups[0].weights
         }
 
-    def batches_at(index: int) -> list[Split]:
-        batches = [group.batch(index) for group in groups]
+    def batches_at(offset: int) -> list[list[Split]]:
+        """Return, for each batch of a step, that of every group."""
+        batches = [list(own) for own in zip(*(g.batches(offset) for g in groups), strict=True)]
         return precision.convert_input(batches) if training.precision == "64-true" else batches
 
     def losses_on(batches: list[Split], offset: int) -> Tensor:
@@ -160,19 +166,21 @@ def advance(runs: Sequence[RunState], *, verify: bool) -> list[tuple[RunState, i
         # Even for one run, vmap shows whether the model draws random numbers.
         unrounded = precision.forward_context if training.precision == "64-true" else nullcontext
         with torch.no_grad(), warnings.catch_warnings(action="ignore"), unrounded():
-            inputs = _inputs(batches_at(0))
+            inputs = _inputs(batches_at(0)[0])
             _verify(runs, inputs, vmap(forward)({k: v.clone() for k, v in state().items()}, inputs))
-    history, accumulated = [], training.accumulate_grad_batches
+    history = []
     for offset in range(steps):
-        shares = []
-        for index in range(offset * accumulated, (offset + 1) * accumulated):
-            losses = losses_on(batches_at(index), offset)
-            share = losses if accumulated == 1 else losses / accumulated
-            share.sum().backward()
-            shares.append(share.detach())
+        step, terms = batches_at(offset), []
+        weights = shares([_scored(batches) for batches in step]) if len(step) > 1 else None
+        for index, batches in enumerate(step):
+            losses = losses_on(batches, offset)
+            if weights is not None:
+                losses = losses * weights[index].to(losses)
+            losses.sum().backward()
+            terms.append(losses.detach())
         for group in groups:
             group.update(offset)
-        history.append(sum(shares[1:], start=shares[0]))
+        history.append(sum(terms[1:], start=terms[0]))
         if interrupts.requested():
             break
     with torch.no_grad():
@@ -197,6 +205,11 @@ def _for_the_only_run(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         )
 
     return lambda *parts: function(*map(unstacked, parts))[None]
+
+
+def _scored(batches: Sequence[Split]) -> Tensor:
+    """Return a count for each run."""
+    return _cat([vmap(scored_positions)(batch).cpu() for batch in batches])
 
 
 def _inputs(batches: Sequence[Split]) -> Split:
