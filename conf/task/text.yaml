@@ -1,7 +1,7 @@
 # Predict the next byte of a text; the loss is in nats per byte. Goes with model=lm
 _target_: minrank.Text
 path: null  # your text file: plain text or JSON Lines
-encoding: null  # such as cp1251; null tells UTF-8, UTF-16, UTF-32 and Windows-1252 apart
+encoding: null  # such as cp1251; null detects it
 text_field: null  # the field of JSON Lines that holds the text; null takes `text`
 corpus: null  # or a built-in one: python_docs, python_source, markov_2, markov_4 or markov_8
 target_loss: null  # the held-out loss that counts as solved

@@ -58,6 +58,7 @@ class FileTask(Task):
         input_columns: names, or patterns such as `pixel*`.
         target_columns: names or patterns.
         split_column: the column that says train, validation or test.
+        encoding: of a table of text, such as `cp1251`.
         inputs: whether a lone input column holds `tokens`, or `vectors` of width 1.
     """
 
@@ -87,6 +88,7 @@ class FileTask(Task):
         input_columns: Names = None,
         target_columns: Names = None,
         split_column: str | None = None,
+        encoding: str | None = None,
         inputs: Inputs = None,
     ) -> None:
         super().__init__()
@@ -96,6 +98,7 @@ class FileTask(Task):
         self.targets, self.per_sequence, self.mask = targets, per_sequence, mask
         self.target_loss, self.tolerance = target_loss, tolerance
         self.target_accuracy, self.next_token = target_accuracy, bool(next_token)
+        self.encoding = encoding
         self._column_keys = ColumnKeys(
             sequence_column=sequence_column,
             position_column=position_column,
@@ -148,7 +151,8 @@ class FileTask(Task):
 
     @property
     def revision(self) -> str | None:
-        return "column scales" if self._scales_columns else None
+        words = [*self._data.revisions, *(["column_scales"] if self._scales_columns else [])]
+        return "+".join(words) or None
 
     @property
     def signature(self) -> Signature:
@@ -251,7 +255,7 @@ class FileTask(Task):
     def _read_file(self) -> Contents:
         kind = format_of(self.path)
         if kind in ("parquet", "text"):
-            with open_table(self.path, kind) as table:
+            with open_table(self.path, kind, self.encoding) as table:
                 return table_arrays(
                     table,
                     self._column_keys,
@@ -259,7 +263,7 @@ class FileTask(Task):
                     per_sequence=self.per_sequence,
                     next_token=self.next_token,
                 )
-        for key, value in vars(self._column_keys).items():
+        for key, value in (vars(self._column_keys) | {"encoding": self.encoding}).items():
             if value is not None:
                 raise MinrankError(
                     f"task.{key} is for tables, and {self.path} holds arrays. Remove it."

@@ -127,6 +127,8 @@ class Dataset:
     notes: Sequence[str] = ()
     reading_bytes: int = 0
     """The most memory that reading took."""
+    revisions: Sequence[str] = ()
+    """A word for each way in which runs of format 2 misread or missplit this file."""
 
     @property
     def train(self) -> Part:
@@ -215,6 +217,7 @@ def interpret(
         label_names=label_names,
         columns=contents.columns,
         notes=contents.notes,
+        revisions=contents.revisions,
         reading_bytes=max(
             contents.reading_bytes, sum(a.nbytes for a in arrays.values() if not is_mapped(a))
         ),

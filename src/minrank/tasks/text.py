@@ -69,9 +69,20 @@ class Text(Task):
     def text(self) -> bytes:
         if self.corpus:
             return corpora.read_corpus(self.corpus, self.seed)
+        return b"".join(piece.encode() for piece in self._file.pieces())
+
+    @cached_property
+    def _file(self) -> TextFile:
         file = TextFile.open(Path(str(self.path)), self.encoding, self.text_field, "task.")
         refuse_unused_field(self.text_field, [file], "task.")
-        return b"".join(piece.encode() for piece in file.pieces())
+        return file
+
+    @property
+    def revision(self) -> str | None:
+        return None if self.corpus else "+".join(self._file.revisions) or None
+
+    def describe(self) -> str | None:
+        return None if self.corpus else " ".join(self._file.notes) or None
 
     def generate(self) -> tuple[Split, Split]:
         train, held_out = self._parts([self.held_out])
