@@ -2,7 +2,8 @@
 
 The truth is a rank's mean loss over the reference's on 50,000 fresh sequences, with the search's
 runs repeated from fresh seeds. With `--noise`, the labels are coin flips, and no verdict is right.
-The same OUT goes on where it stopped.
+With `--boundary`, simulated losses, macro-F1 and (given `--texts`) real text lie exactly on the target
+or the tolerance. The same OUT goes on where it stopped.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from statistics import fmean
 
 import numpy as np
 import torch
+from boundary import wrong_calls
 from torch.nn.functional import cross_entropy, mse_loss
 
 import minrank
@@ -130,12 +132,18 @@ def noise(out: Path, count: int, first_seed: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--tasks", type=int, help="by default 40, or 20 with --noise")
+    parser.add_argument(
+        "--tasks", type=int, help="by default 40, 20 with --noise, 1000 with --boundary"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--noise", action="store_true")
+    parser.add_argument("--boundary", action="store_true")
+    parser.add_argument("--texts", type=Path, nargs=2, help="one to train on, and one to test on")
     flags = parser.parse_args()
     flags.out.mkdir(parents=True, exist_ok=True)
-    if flags.noise:
+    if flags.boundary:
+        wrong_calls(flags.out, flags.tasks or 1000, flags.seed, flags.texts)
+    elif flags.noise:
         noise(flags.out, flags.tasks or 20, flags.seed)
     else:
         calibrate(flags.out, flags.tasks or 40, flags.seed)

@@ -5,16 +5,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import QUICK, attention_data, rows, summary, sweep
+from helpers import QUICK, rows, summary, sweep
 from simulated import RELATIVE, evidence_of, scored_run
 
 import minrank
 from minrank.features.search.bracket import Bracket
 from minrank.features.search.course import Course, Trial
-from minrank.features.search.descent import descend, make_safe
+from minrank.features.search.descent import descend, make_safe, next_size_from_scratch
 from minrank.features.search.ladder import Ladder
 from minrank.verdicts import statements as says
 from minrank.verdicts.judge import judge
+from minrank.verdicts.search import SearchFacts, judge_search
 
 SMALL = {"task.dim": 6, "seq_len": 4, "trainer.max_steps": 300, "hydra.launcher.workers": 1}
 
@@ -108,7 +109,7 @@ def test_a_ladder_starts_two_sizes_in_a_round_where_fresh_starts_beat_cuts():
             yield trials
 
     def losses(trial):
-        return np.full((2, 9), 1 + (trial.rank < (4 if trial.parent else 2)))
+        return np.full((2, 10), 1 + (trial.rank < (4 if trial.parent else 2)))
 
     pairs = play(course, rounds(), losses, RELATIVE)
     assert judge(evidence_of(list(pairs.values())), {}).plausible_ranks == [2, 2]
@@ -119,7 +120,7 @@ def test_a_ladder_adds_seeds_that_would_decide_and_never_reads_the_third_part():
     def asked(third):
         def losses(trial):
             wobble = 0.02 * (-1) ** trial.seed * (trial.rank == 2)
-            return np.full(9, 1 + (trial.rank == 1) + wobble), np.full(9, third(trial))
+            return np.full(10, 1 + (trial.rank == 1) + wobble), np.full(10, third(trial))
 
         return [(t.rank, t.seed, t.length) for t in climb(losses, top=4)]
 
@@ -186,15 +187,6 @@ def test_find_searches_the_value_size(cli):
     assert {row["rank"] for row in rows()} == {"2"}
 
 
-def test_a_task_that_needs_no_attention_is_reported_so():
-    x, _ = attention_data(1, size=300, length=3, dim=2)
-    found = find(
-        data=(x, x @ [[1.0, 2], [3, -1]]), settings={"trainer.max_steps": 200, "find.seeds": 2}
-    )
-    assert "this task needs no attention" in found.verdicts[0].sentence
-    assert "cannot see the order" in found.verdicts[0].sentence
-
-
 def test_noise_labels_get_no_verdict_and_the_users_own_keys_are_not_tuned():
     rng = np.random.default_rng(0)
     settings = {"trainer.max_steps": 50, "find.seeds": 1, "model.width": 2, "optimizer.lr": 0.02}
@@ -254,3 +246,35 @@ def test_ranks_skipped_above_a_doubtful_winner_get_models(lead, filled):
         for trial in trials:
             add(trial)
     assert sorted(trial.rank for trial in course.runs if trial.parent) == filled
+
+
+@pytest.mark.parametrize("works_from", [8, 9, 13, 32])
+def test_an_answer_that_only_a_cut_reached_is_then_trained_from_scratch(works_from):
+    """The test part rejects rank 7, which alone was trained from scratch beside the largest."""
+    criterion, sizes = minrank.Criterion(target=1), list(range(1, 33))
+
+    def run(rank, second, third, parent=None):
+        scores = np.full((2, 10), [[second], [third]])
+        return scored_run(rank, 0, *scores, criterion, {"trainer.start_from": parent})
+
+    searched = [run(32, 0.1, 0.1), run(8, 0.5, 0.5, "a"), run(7, 0.9, 2, "b"), run(7, 2, 2)]
+    later = []
+    while True:
+        facts = SearchFacts(
+            run_ids=[own.run_id for own, _ in searched],
+            scratch_ids=[own.run_id for own, _ in later],
+            ranks=sizes,
+            full_rank=32,
+            predicted_rank=None,
+            stopped=None,
+            settings={},
+        )
+        evidence = evidence_of(searched + later)
+        verdict, _ = judge_search(facts, evidence.runs, evidence.scores, {}, lambda own: own)
+        if (size := next_size_from_scratch(verdict, sizes)) is None:
+            break
+        later.append(run(size, *[0.5 if size >= works_from else 2] * 2))
+    assert (verdict.smallest_solving_rank, verdict.smallest_from_scratch) == (8, works_from)
+    assert f"rank 8 meets the target in {int(works_from == 8)} of 1" in verdict.sentence
+    assert f"rank {works_from} meets the target in 1 of 1" in verdict.sentence
+    assert len(later) <= 9

@@ -47,6 +47,8 @@ class PlannedRun:
     """How the data were understood, and which model was built."""
     working_bytes: int = 0
     """For evaluation and the trainer. The runs of a stack take turns with them."""
+    is_relative: bool = False
+    """Whether its task has no target."""
 
     @property
     def estimate(self) -> int:
@@ -131,7 +133,11 @@ def _try_out(spec: RunSettings, memory: int) -> PlannedRun:
         build_optimizer(spec, [torch.zeros(1, 1, requires_grad=True)])
     build_callbacks(spec)
     built = f"model={spec.model.name}: {model.describe_architecture()}"
-    return replace(run, notes=tuple(filter(None, [task.describe(), built])))
+    return replace(
+        run,
+        is_relative=task.criterion.target is None,
+        notes=tuple(filter(None, [task.describe(), built])),
+    )
 
 
 def _evaluation_bytes(task: Task, model: Model, split: Split) -> int:

@@ -48,10 +48,13 @@ def _interval_columns(verdict: Verdict) -> list[list[str]]:
         style, heading = "+.2g", "over the reference (95% limits)"
     columns = [[heading, "call"]]
     for row in verdict.ranks:
-        if row.state is None or row.estimate is None or row.lower is None or row.upper is None:
+        if row.state is None or row.estimate is None:
             columns.append(["-", "-"])
             continue
-        shown = [format(value - level, style) for value in (row.estimate, row.lower, row.upper)]
+        shown = [
+            "?" if value is None else format(value - level, style)
+            for value in (row.estimate, row.lower, row.upper)
+        ]
         is_reference = verdict.relative and row.lower == row.upper == level
         columns.append(["reference" if is_reference else "{} ({} to {})".format(*shown), row.state])
     return columns

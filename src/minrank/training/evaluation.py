@@ -1,5 +1,6 @@
 """Measures a model on one part of the data, in bounded memory."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ EVALUATION_NUMBERS = 2**22
 """The most activations that evaluation holds at once, unless a few sequences take more."""
 
 _FEWEST_AT_ONCE = 4
+_ROUNDING = 1e-3
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,10 @@ class Measured:
 def measure(
     model: Model, task: Task, split: Split, device: torch.device, *, scores: bool
 ) -> Measured:
+    """`scores` also asks for those, and their standard error, if the metric is a mean of them."""
     metric, totals, count = task.criterion.metric, defaultdict[str, float](float), 0.0
     by_sequence, is_finite = [], True
-    for prediction, batch in _predictions(model, task, split, device):
+    for prediction, batch in predictions(model, task, split, device):
         found = {"loss": task.loss(prediction, batch).item()}
         is_finite = is_finite and bool(prediction.sum().isfinite())
         if is_finite:
@@ -54,9 +57,22 @@ def measure(
     values, weights = (torch.cat(part).double() for part in zip(*by_sequence, strict=True))
     if metric == "loss":
         values = scale * values
+    mean = (values * weights).sum() / weights.sum()
+    if not math.isclose(mean, metrics[metric], rel_tol=_ROUNDING):
+        # Such as a task's own loss that is a root mean square, or its own balanced accuracy.
+        return Measured(metrics, is_finite)
     # The first-order effect of each sequence on a weighted mean.
-    effects = (values - (values * weights).sum() / weights.sum()) * weights / weights.mean()
-    return Measured(metrics, is_finite, (metrics[metric] + effects).numpy())
+    effects = ((values - mean) * weights / weights.mean()).numpy()
+    by_group = np.bincount(groups_of(split), weights=effects)
+    metrics["standard_error"] = float(np.linalg.norm(by_group)) / len(effects)
+    return Measured(metrics, is_finite, metrics[metric] + effects)
+
+
+def groups_of(split: Split) -> NDArray[np.int64]:
+    """Return each sequence's group, numbered from 0. Sequences of different groups are independent."""
+    if "group" not in split:
+        return np.arange(len(split["x"]))
+    return np.unique(split["group"].numpy(), return_inverse=True)[1]
 
 
 def activations(model: Model, split: Split) -> int:
@@ -72,7 +88,7 @@ def sequences_at_once(model: Model, split: Split) -> int:
     return max(_FEWEST_AT_ONCE, EVALUATION_NUMBERS // activations(model, split))
 
 
-def _predictions(
+def predictions(
     model: Model, task: Task, split: Split, device: torch.device
 ) -> Iterator[tuple[Tensor, Split]]:
     """Yield a batch at a time if the task's measurements can be averaged, and else all at once."""

@@ -30,6 +30,7 @@ from minrank.training.evaluation import Measured, measure, sequences_at_once
 from minrank.training.events import Emit, Finished, Stepped
 from minrank.training.fitting import WEIGHT_TYPES
 from minrank.training.parts import parts_of
+from minrank.training.scores import score_parts
 from minrank.training.stopping import best_row, ending, is_solved
 from minrank.training.trained import load_trained
 from minrank.training.weight_hooks import Weights, plain_weights
@@ -303,12 +304,7 @@ class RunState:
 
     def _measure(self, split: Split, *, scores: bool) -> Measured:
         with self._measuring() as model:
-            measured = measure(model, self.task, split, self.device, scores=scores)
-        if measured.scores is not None:
-            measured.metrics["standard_error"] = float(
-                measured.scores.std() / len(measured.scores) ** 0.5
-            )
-        return measured
+            return measure(model, self.task, split, self.device, scores=scores)
 
     def _judged(self, status: Status) -> tuple[dict[str, float], dict[str, float] | None]:
         """Return the measurements to judge by, and those that chose their step if they are others."""
@@ -317,12 +313,10 @@ class RunState:
         chosen = best_row(self.criterion, self.history) if self.keeps_best else self.history[-1]
         if self.parts.third is None:
             return chosen, None
-        second, third = (
-            self._measure(part, scores=True) for part in (self.parts.second, self.parts.third)
-        )
-        if second.scores is not None and third.scores is not None:
-            self.folder.write_scores({"second": second.scores, "third": third.scores})
-        return chosen | third.metrics, second.metrics | {"last_loss": self.history[-1]["loss"]}
+        with self._measuring() as model:
+            validation, test, scores = score_parts(model, self.task, self.parts, self.device)
+        self.folder.write_scores(scores)
+        return chosen | test, validation | {"last_loss": self.history[-1]["loss"]}
 
     def _finish(self, status: Status, cause: str | None) -> None:
         last, validation = self._judged(status)

@@ -1,17 +1,12 @@
 """Calls each size enough, short or undecided. docs/verdicts.md gives the reasons for these rules."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import takewhile
 
 from minrank.store.run import Run
 from minrank.verdicts.evidence import Evidence, Part, is_fresh
-from minrank.verdicts.intervals import (
-    Interval,
-    difference_interval,
-    mean_interval,
-    share_interval,
-)
+from minrank.verdicts.intervals import Interval, difference_interval, mean_interval
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,25 +98,26 @@ def call_against(
 
     def excess(recipe: Sequence[Run], part: Part) -> Interval:
         own, theirs = (
-            {run.seed: evidence.sign * evidence.sample(run, part) for run in group}
-            for group in (recipe, reference)
+            {run.seed: evidence.sample(run, part) for run in group} for group in (recipe, reference)
         )
         return difference_interval(own, theirs)
 
+    def doubt(recipe: Sequence[Run]) -> tuple[bool, float, float]:
+        # One surviving seed shows no noise, and must not win by that.
+        found = excess(recipe, "second")
+        return len(recipe) < 2, found.upper, found.estimate
+
     recipes = evidence.recipes(runs)
     if reference in recipes:
-        recipes = [list(reference)]
-    # One surviving seed shows no noise, and must not win by that.
-    chosen = min(recipes, key=lambda recipe: (len(recipe) < 2, excess(recipe, "second").upper))
+        exact = Interval(estimate=evidence.mean(reference, part))
+        return Call(runs=list(reference), interval=exact, meets=True, misses=False)
+    chosen = min(recipes, key=doubt)
     # A cut with no training varies widely from seed to seed, which is no sign that it might do.
     trained = [recipe for recipe in recipes if recipe[0].settings["trainer.max_steps"]]
-    found, level = excess(chosen, part), evidence.mean(reference, part)
-    lower, upper = sorted(level + evidence.sign * limit for limit in (found.lower, found.upper))
+    found = excess(chosen, part)
     return Call(
         runs=chosen,
-        interval=replace(
-            found, estimate=level + evidence.sign * found.estimate, lower=lower, upper=upper
-        ),
+        interval=found.as_metric(evidence.sign, evidence.mean(reference, part)),
         meets=found.upper <= evidence.slack,
         misses=all(excess(recipe, part).lower > evidence.slack for recipe in [chosen, *trained]),
     )
@@ -129,16 +125,18 @@ def call_against(
 
 def _call_best(evidence: Evidence, runs: Sequence[Run], part: Part) -> Call:
     """One model that meets a fixed target is all that a size needs."""
-    bound = share_interval if evidence.metric.endswith("accuracy") else mean_interval
+    sign, chosen = evidence.sign, evidence.best(runs)
+    target = sign * evidence.criterion["target"]
+    extremes = (min(0, sign), max(0, sign)) if evidence.metric.endswith("accuracy") else None
 
-    def limits_that_meet(run: Run) -> list[bool]:
-        found, target = bound(evidence.sample(run, part)), evidence.criterion["target"]
-        return [evidence.sign * (limit - target) <= 0 for limit in (found.lower, found.upper)]
+    def loss(run: Run) -> Interval:
+        sample = evidence.sample(run, part)
+        is_share = extremes and extremes[0] <= sample.estimate <= extremes[1]
+        return mean_interval(sample, extremes if is_share else None)
 
-    chosen = evidence.best(runs)
     return Call(
         runs=[chosen],
-        interval=bound(evidence.sample(chosen, part)),
-        meets=all(limits_that_meet(chosen)),
-        misses=not any(any(limits_that_meet(run)) for run in runs),
+        interval=loss(chosen).as_metric(sign),
+        meets=loss(chosen).upper <= target,
+        misses=all(loss(run).lower > target for run in runs),
     )

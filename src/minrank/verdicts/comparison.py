@@ -3,7 +3,7 @@
 import json
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -89,7 +89,11 @@ def tuned(evidence: Evidence, key: str) -> tuple[Evidence, says.Tuned]:
     return replace(evidence, runs=kept), says.Tuned(key=key, values=values)
 
 
-def frontiers(judged: Sequence[tuple[Settings, Evidence]], axis: Axis) -> list[Frontier]:
+def frontiers(
+    judged: Sequence[tuple[Settings, Evidence]],
+    axis: Axis,
+    with_baselines: Callable[[Evidence], Evidence] = lambda evidence: evidence,
+) -> list[Frontier]:
     """Compare the runs behind a sweep's verdicts. Only models on the same task can be compared."""
     by_task = defaultdict(list)
     for settings, evidence in judged:
@@ -98,11 +102,17 @@ def frontiers(judged: Sequence[tuple[Settings, Evidence]], axis: Axis) -> list[F
         for size, runs in evidence.by_size.items():
             if getattr(runs[0], axis) is not None:
                 by_task[task].append((model | {evidence.size_key: size}, runs, evidence))
-    return [_frontier(json.loads(task), models, axis) for task, models in by_task.items()]
+    return [
+        _frontier(json.loads(task), models, axis, with_baselines)
+        for task, models in by_task.items()
+    ]
 
 
 def _frontier(
-    task: Settings, models: list[tuple[Settings, list[Run], Evidence]], axis: Axis
+    task: Settings,
+    models: list[tuple[Settings, list[Run], Evidence]],
+    axis: Axis,
+    with_baselines: Callable[[Evidence], Evidence],
 ) -> Frontier:
     everything = Evidence(
         [run for _, runs, _ in models for run in runs],
@@ -131,7 +141,8 @@ def _frontier(
             )
         )
     # With no target, the largest design on the frontier is the best, and so the reference.
-    verdict = judge(replace(everything, runs=[r for _, runs in kept.values() for r in runs]), task)
+    on_frontier = replace(everything, runs=[run for _, runs in kept.values() for run in runs])
+    verdict = judge(with_baselines(on_frontier), task)
     said = list(verdict.statements)
     if len(kept) == 1 and verdict.relative:
         said = []

@@ -5,14 +5,15 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
+from minrank.store.baselines import Fits
 from minrank.store.run import Run, Scores
-from minrank.verdicts.intervals import Sample
+from minrank.verdicts.intervals import Sample, Values, weighted_sum
 
 Part = Literal["second", "third"]
 """The data that choices are made on, and the data that verdicts come from."""
@@ -33,6 +34,10 @@ class Evidence:
     size_key: str = "rank"
     effort: Sequence[str] = ()
     """The keys that tell one way of training a size from another."""
+    controls: Sequence[Run] = ()
+    """The reference's runs with attention switched off."""
+    fits: Fits = field(default_factory=dict)
+    """The baselines that need no training run."""
 
     @cached_property
     def criterion(self) -> dict[str, Any]:
@@ -83,12 +88,13 @@ class Evidence:
         sound = [run for runs in self.by_size.values() for run in runs]
         if not all(run.validation or self._stored(run, "third") is not None for run in sound):
             return False
-        return len({len(self.sample(run, "third")) for run in sound}) == 1
+        sizes = {len(own) for run in sound if (own := self._stored(run, "third")) is not None}
+        return bool(sound) and len(sizes) <= 1
 
     def value(self, run: Run, part: Part = "third") -> float:
         """Return a sound run's metric. With only two parts, both stand for the held-out data."""
         if part == "third" and not run.validation and self.has_three_parts:
-            return float(self.sample(run, "third").mean())
+            return float(self.scores[run.run_id]["third"].mean())
         value = (run.metrics if part == "third" else run.choosing_metrics).get(self.metric)
         return self.sign * math.inf if value is None else value
 
@@ -100,9 +106,22 @@ class Evidence:
         return min(runs, key=lambda run: self.sign * self.value(run, "second"))
 
     def sample(self, run: Run, part: Part) -> Sample:
-        """Return a score for each sequence, or one for the whole part if the metric has no such parts."""
-        stored = self._stored(run, part)
-        return np.array([self.value(run, part)]) if stored is None else stored
+        """Return the run's loss, which is its metric times `sign`."""
+        own = self._sample(run, part)
+        others = [self._sample(run, "second").deviations] if part == "third" else []
+        if (training := self._stored(run, "training")) is not None:
+            others.append(training - training.mean())
+        elsewhere = np.concatenate([np.zeros(0), *others])
+        return weighted_sum([(self.sign, replace(own, elsewhere=elsewhere))])
+
+    def _sample(self, run: Run, part: Part) -> Sample:
+        scores = self._stored(run, part)
+        if scores is None:
+            return Sample(estimate=self.value(run, part), deviations=np.zeros(0))
+        sample = Sample.of(scores, self._stored(run, f"{part}_groups"))
+        if (resamples := self._stored(run, f"{part}_resampled")) is not None:
+            return replace(sample, deviations=resamples - sample.estimate, resampled=True)
+        return sample
 
     def recipes(self, runs: Sequence[Run]) -> list[list[Run]]:
         """Group the runs of one size that differ only in their seed."""
@@ -112,8 +131,8 @@ class Evidence:
             groups[json.dumps([is_fresh(run), *effort])].append(run)
         return list(groups.values())
 
-    def _stored(self, run: Run, part: Part) -> Sample | None:
-        return self.scores.get(run.run_id, {}).get(part)
+    def _stored(self, run: Run, name: str) -> Values | None:
+        return self.scores.get(run.run_id, {}).get(name)
 
 
 def is_fresh(run: Run) -> bool:

@@ -1,5 +1,6 @@
 """From the runs of one problem to its smallest solving size."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,13 +8,21 @@ from dataclasses import replace
 from minrank.config.catalog import Settings
 from minrank.store.run import Run
 from minrank.verdicts import statements as says
-from minrank.verdicts.calls import Calls, call_sizes
+from minrank.verdicts.baselines import (
+    LEAST_EXPLAINED,
+    baseline_losses,
+    constant_metric,
+    control_runs,
+    mean_loss,
+    outdone,
+    without_attention,
+)
+from minrank.verdicts.calls import Calls, call_sizes, reference_runs
 from minrank.verdicts.evidence import Evidence, is_fresh
-from minrank.verdicts.intervals import mean_interval
+from minrank.verdicts.intervals import student_margin
 from minrank.verdicts.remarks import model_remarks, remarks
 from minrank.verdicts.verdict import FreshStarts, RankRow, State, Verdict
 
-_LEAST_EXPLAINED = 0.05
 _LEVEL = 0.05
 
 
@@ -27,7 +36,40 @@ def judge(evidence: Evidence, settings: Settings) -> Verdict:
         verdict, said = _by_intervals(evidence, verdict)
     else:
         verdict, said = _by_best_run(evidence, verdict)
+    if evidence.is_relative and evidence.by_size:
+        verdict, said = _beside_baselines(evidence, verdict, said)
     return verdict.saying([*said, *_known_without_training(verdict)])
+
+
+def _beside_baselines(
+    evidence: Evidence, verdict: Verdict, said: list[says.Statement]
+) -> tuple[Verdict, list[says.Statement]]:
+    """Where attention adds nothing, that comes first."""
+    losses, reference_loss = baseline_losses(evidence), mean_loss(reference_runs(evidence))
+    known = {name: loss for name, loss in reversed(losses.items()) if loss is not None}
+    if known and reference_loss is not None:
+        said = [*said, says.Baselines(reference=reference_loss, losses=known)]
+    control = None if isinstance(said[0], says.NothingLearned) else without_attention(evidence)
+    helps = {"as well": False, "worse": True}.get(control.outcome) if control else None
+    if control:
+        said = [control, *said] if helps is False else [*said, control]
+    sound = [run for runs in evidence.by_size.values() for run in runs]
+    verdict = replace(
+        verdict,
+        baselines=losses,
+        reference_loss=reference_loss,
+        attention_helps=helps,
+        checkpoint=verdict.checkpoint
+        or _path(evidence, evidence.best(sound + control_runs(evidence))),
+    )
+    return verdict, said
+
+
+def _path(evidence: Evidence, run: Run) -> str:
+    """Return its checkpoint, from the sweep's folder."""
+    own = f"runs/{run.run_id}/{run.checkpoint.name}"
+    is_apart = run.folder.parent.parent != evidence.runs[0].folder.parent.parent
+    return f"baselines/{own}" if is_apart else own
 
 
 def _known_without_training(verdict: Verdict) -> list[says.Statement]:
@@ -40,10 +82,10 @@ def _known_without_training(verdict: Verdict) -> list[says.Statement]:
 
 
 def _explained(evidence: Evidence, loss: float) -> says.Explained | None:
-    criterion = evidence.criterion
-    if criterion["maximize"] or not criterion["baseline"]:
+    constant = constant_metric(evidence, "third")
+    if evidence.criterion["maximize"] or not constant or constant < 0:
         return None
-    return says.Explained(share=1 - loss / criterion["baseline"], of_variance=evidence.by_variance)
+    return says.Explained(share=1 - loss / constant, of_variance=evidence.by_variance)
 
 
 def _blank(evidence: Evidence, settings: Settings) -> Verdict:
@@ -117,14 +159,20 @@ def _by_intervals(evidence: Evidence, verdict: Verdict) -> tuple[Verdict, list[s
             undecided=calls.undecided,
         )
     ]
-    sequences = len(evidence.sample(calls.by_size[largest].runs[0], "third"))
+    tested = evidence.sample(calls.by_size[largest].runs[0], "third")
     if verdict.relative:
         assert calls.enough is not None
         reference = calls.by_size[largest]
         relative = _relative(evidence, calls.enough, reference.interval.estimate)
         seeds = len(reference.runs)
         said.append(
-            says.Reference(size=largest, seeds=seeds, sequences=sequences, relative=relative)
+            says.Reference(
+                size=largest,
+                seeds=seeds,
+                sequences=tested.sequences,
+                groups=tested.groups,
+                relative=relative,
+            )
         )
     elif calls.enough:
         interval = calls.by_size[calls.enough].interval
@@ -134,7 +182,8 @@ def _by_intervals(evidence: Evidence, verdict: Verdict) -> tuple[Verdict, list[s
                 value=interval.estimate,
                 limit=interval.lower if verdict.maximize else interval.upper,
                 target=calls.target,
-                sequences=sequences if interval.noises else None,
+                sequences=tested.sequences,
+                groups=tested.groups,
             )
         )
     return verdict, said + remarks(evidence, calls)
@@ -153,20 +202,24 @@ def _answered(
         untested = []
     else:
         untested = [size for size in range(low, solving or 0) if size not in evidence.by_size]
-    fresh = [run for run in evidence.runs if is_fresh(run)]
-    return replace(
+    answered = replace(
         verdict,
         ranks=_rows(evidence, verdict),
         smallest_solving_rank=solving,
         largest_failing_rank=failing,
         plausible_ranks=[min(low, solving or low), solving],
         untested_ranks=untested,
-        checkpoint=f"runs/{winner.run_id}/{winner.checkpoint.name}" if winner else None,
-        from_scratch={
-            row.rank: FreshStarts(runs=row.runs, solved=row.solved)
-            for row in _rows(replace(evidence, runs=fresh), verdict)
-        },
+        checkpoint=_path(evidence, winner) if winner else None,
     )
+    return counting_from_scratch(answered, evidence)
+
+
+def counting_from_scratch(verdict: Verdict, evidence: Evidence) -> Verdict:
+    fresh = replace(evidence, runs=[run for run in evidence.runs if is_fresh(run)])
+    starts = {r.rank: FreshStarts(runs=r.runs, solved=r.solved) for r in _rows(fresh, verdict)}
+    answer = verdict.smallest_solving_rank
+    works = (size for size in starts if answer and size >= answer and starts[size].solved)
+    return replace(verdict, from_scratch=starts, smallest_from_scratch=next(works, None))
 
 
 def _rows(evidence: Evidence, verdict: Verdict) -> list[RankRow]:
@@ -197,7 +250,8 @@ def _with_interval(row: RankRow, calls: Calls) -> RankRow:
     elif row.rank <= (calls.short or 0):
         state = "short"
     found = calls.by_size[row.rank].interval
-    return replace(row, state=state, estimate=found.estimate, lower=found.lower, upper=found.upper)
+    lower, upper = (limit if math.isfinite(limit) else None for limit in (found.lower, found.upper))
+    return replace(row, state=state, estimate=found.estimate, lower=lower, upper=upper)
 
 
 def _best_values(evidence: Evidence) -> dict[int, float]:
@@ -221,14 +275,19 @@ def _no_verdict(evidence: Evidence) -> says.Statement | None:
         return None
     if len(evidence.by_size) == 1:
         return says.NothingToCompare(size=min(evidence.by_size))
+    # The validation part may refuse a verdict too, since a search stops on what that shows.
+    if baseline := outdone(evidence, "third") or outdone(evidence, "second"):
+        return says.Outdone(baseline=baseline, size=max(evidence.by_size))
     best = evidence.best([run for runs in evidence.by_size.values() for run in runs])
-    loss = mean_interval(evidence.sample(best, "third"))
-    explained = _explained(evidence, loss.estimate)
-    if explained and (
-        explained.share < _LEAST_EXPLAINED or loss.upper >= evidence.criterion["baseline"]
-    ):
+    sample = evidence.sample(best, "third")
+    explained = _explained(evidence, sample.estimate)
+    if explained is None:
+        return None
+    lead = (constant_metric(evidence, "third") or 0) - sample.estimate
+    by_chance = lead <= student_margin(sample)
+    if explained.share < LEAST_EXPLAINED or by_chance:
         return says.NothingLearned(
-            explained=explained, by_chance=explained.share >= _LEAST_EXPLAINED
+            explained=explained, by_chance=explained.share >= LEAST_EXPLAINED
         )
     return None
 

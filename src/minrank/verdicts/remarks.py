@@ -17,7 +17,12 @@ def remarks(evidence: Evidence, calls: Calls) -> list[says.Statement]:
     said: list[says.Statement] = []
     if calls.undecided:
         size = calls.undecided[-1]
-        said += _narrowing(size, calls.by_size[size].interval, calls.target)
+        call = calls.by_size[size]
+        tested = evidence.sample(call.runs[0], "third")
+        if math.isinf(call.interval.upper - call.interval.lower):
+            said.append(says.TooFewGroups(groups=tested.groups, sequences=tested.sequences))
+        else:
+            said += _narrowing(size, call.interval, calls.target)
     if evidence.is_relative and any(len(call.runs) == 1 for call in calls.by_size.values()):
         said.append(says.OneSeed())
     return said + model_remarks(evidence)
@@ -33,25 +38,22 @@ def model_remarks(evidence: Evidence) -> list[says.Statement]:
     return said
 
 
-def times_more(interval: Interval, target: float) -> float:
-    """Return by what factor the interval's variance must fall to leave the target outside it."""
-    gap = abs(target - interval.estimate)
-    limit = interval.upper if target >= interval.estimate else interval.lower
-    return ((limit - interval.estimate) / gap) ** 2 if gap else math.inf
-
-
 def _narrowing(size: int, interval: Interval, target: float) -> list[says.Narrowing]:
-    times = times_more(interval, target)
-    if not interval.noises or times <= 1:
+    """A margin's square falls as one over its count. Ask for more of the noisier source, if that will do."""
+    gap = target - interval.estimate
+    squares = sorted(
+        (((noise.above if gap >= 0 else noise.below) ** 2, noise) for noise in interval.noises),
+        key=lambda pair: -pair[0],
+    )
+    total, rest = (sum(square for square, _ in own) for own in (squares, squares[1:]))
+    if total <= gap**2 or math.isinf(total):
         return []
-    noises = sorted(interval.noises, key=lambda noise: -noise.variance)
-    allowed = sum(noise.variance for noise in noises) / times
-    rest = sum(noise.variance for noise in noises[1:])
-    if rest < allowed / 2:
-        noises, times = noises[:1], noises[0].variance / (allowed - rest)
+    times = total / gap**2 if gap else math.inf
+    if rest < gap**2 / 2:
+        squares, times = squares[:1], squares[0][0] / (gap**2 - rest)
     wanted = {
         noise.source: _rounded_up(noise.count * times)
-        for noise in noises
+        for _, noise in squares
         if times < _MOST_TIMES_MORE
     }
     return [says.Narrowing(size=size, seeds=wanted.get("seeds"), sequences=wanted.get("sequences"))]

@@ -1,15 +1,14 @@
 """The verdict of a search, which keeps proved, trained, constructed and predicted apart."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from minrank.config.catalog import Settings
 from minrank.store.run import Run, Scores
 from minrank.verdicts import statements as says
-from minrank.verdicts.calls import call_against, reference_runs
 from minrank.verdicts.evidence import Evidence, is_fresh
-from minrank.verdicts.judge import judge
+from minrank.verdicts.judge import counting_from_scratch, judge
 from minrank.verdicts.verdict import Verdict
 
 EFFORT = ("optimizer.lr", "trainer.max_steps", "trainer.start_from")
@@ -38,31 +37,40 @@ class SearchFacts:
     """The reference's runs with attention switched off."""
     unjudged_ids: list[str] = field(default_factory=list)
     """Runs that lost in tuning, and those that only an earlier search in this folder asked for."""
+    scratch_ids: list[str] = field(default_factory=list)
+    """Runs from scratch that were added once the answer was known. They do not change it."""
     tuned: Settings = field(default_factory=dict)
     """The value that tuning chose, for each key that it tried."""
 
     @property
     def all_ids(self) -> list[str]:
-        return self.run_ids + self.control_ids + self.unjudged_ids
+        return self.run_ids + self.control_ids + self.unjudged_ids + self.scratch_ids
 
 
 def judge_search(
-    facts: SearchFacts, runs: Sequence[Run], scores: Mapping[str, Scores], settings: Settings
+    facts: SearchFacts,
+    runs: Sequence[Run],
+    scores: Mapping[str, Scores],
+    settings: Settings,
+    with_baselines: Callable[[Evidence], Evidence],
 ) -> tuple[Verdict, Evidence]:
     """Judge the runs as a sweep's, and add what the search that made them knows."""
-    judged = [run for run in runs if run.run_id not in facts.control_ids + facts.unjudged_ids]
-    evidence = Evidence(judged or runs, scores, facts.size_key, EFFORT)
+    apart = {*facts.control_ids, *facts.unjudged_ids, *facts.scratch_ids}
+    judged = [run for run in runs if run.run_id not in apart]
+    controls = [run for run in runs if run.run_id in facts.control_ids]
+    evidence = with_baselines(Evidence(judged or runs, scores, facts.size_key, EFFORT, controls))
     verdict = _within(judge(evidence, settings), facts)
+    if later := [run for run in runs if run.run_id in facts.scratch_ids]:
+        verdict = counting_from_scratch(verdict, replace(evidence, runs=[*judged, *later]))
     trained = [statement for statement in verdict.statements if statement.basis == "trained"]
-    said = [*_answer(trained[0], verdict, evidence, facts), *trained[1:]]
+    said = [restated for own in trained for restated in _answer(own, verdict, evidence, facts)]
+    if "model.positions" in facts.tuned:  # Positions were tried, and did not help.
+        said = [statement for statement in said if not isinstance(statement, says.OrderBlind)]
     if facts.stopped:
         said.insert(0, says.SearchUnfinished(reason=facts.stopped))
     said += _from_scratch(verdict, evidence)
     if facts.tuned:
         said.append(says.TunedReference(values=facts.tuned))
-    if verdict.relative and verdict.smallest_solving_rank:
-        controls = [run for run in runs if run.run_id in facts.control_ids]
-        said += _without_attention(replace(evidence, runs=controls), evidence)
     top = verdict.ranks[-1]
     if (
         (verdict.proven_lower_bound or 1) <= 1
@@ -98,7 +106,7 @@ def _within(verdict: Verdict, facts: SearchFacts) -> Verdict:
 def _answer(
     first: says.Statement, verdict: Verdict, evidence: Evidence, facts: SearchFacts
 ) -> list[says.Statement]:
-    """Restate a sweep's first statement with the effort that the search spent."""
+    """Restate a sweep's answer with the effort that the search spent."""
     short = _fell_short(verdict.largest_failing_rank, evidence)
     match first:
         case says.Plausible():
@@ -144,12 +152,11 @@ def _from_scratch(verdict: Verdict, evidence: Evidence) -> list[says.FromScratch
     if size is None or (all(map(is_fresh, evidence.runs)) and not evidence.has_three_parts):
         return []
     starts = verdict.from_scratch
-    shown = [s for s in starts if s == size or (s > size and starts[s].solved)]
-    until = next((s for s in shown if starts[s].solved), size)
+    shown = [s for s in starts if size <= s <= (verdict.smallest_from_scratch or max(starts))]
     return (
         [
             says.FromScratch(
-                starts={s: (starts[s].solved, starts[s].runs) for s in shown if s <= until},
+                starts={s: (starts[s].solved, starts[s].runs) for s in shown},
                 reached_by_cut=not any(
                     is_fresh(run) for run in evidence.runs if run.run_id in str(verdict.checkpoint)
                 ),
@@ -158,22 +165,3 @@ def _from_scratch(verdict: Verdict, evidence: Evidence) -> list[says.FromScratch
         if shown
         else []
     )
-
-
-def _without_attention(controls: Evidence, evidence: Evidence) -> list[says.WithoutAttention]:
-    if not controls.by_size:
-        return []
-    (runs,) = controls.by_size.values()
-    reference = reference_runs(evidence)
-    call = call_against(evidence, runs, reference, "third")
-    outcome: Literal["as well", "worse", "undecided"] = "undecided"
-    if call.meets:
-        outcome = "as well"
-    elif call.misses:
-        outcome = "worse"
-    found = call.interval
-    return [
-        says.WithoutAttention(
-            value=found.estimate, lower=found.lower, upper=found.upper, outcome=outcome
-        )
-    ]

@@ -122,6 +122,7 @@ class Reference(Statement):
     size: int
     seeds: int
     sequences: int
+    groups: int
     relative: Relative
 
 
@@ -133,8 +134,8 @@ class Confirmed(Statement):
     value: float
     limit: float
     target: float
-    sequences: int | None
-    """None if the metric has no value for each sequence, and so no interval."""
+    sequences: int
+    groups: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,9 +170,34 @@ class WithoutAttention(Statement):
     """The reference with attention switched off, and how it compares."""
 
     value: float
-    lower: float
-    upper: float
-    outcome: Literal["as well", "worse", "undecided"]
+    lower: float | None
+    upper: float | None
+    outcome: Literal["as well", "worse", "undecided", "too weak"]
+    """It is "too weak" if the better of the two is no competent model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outdone(Statement):
+    """A baseline does so much better than the reference that no size is called."""
+
+    baseline: Literal["linear", "no_attention"]
+    size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Baselines(Statement):
+    """Test losses, in the data's units."""
+
+    reference: float
+    losses: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TooFewGroups(Statement):
+    """The test sequences are too few, or too dependent, for an interval. None were stored if 0."""
+
+    groups: int
+    sequences: int
 
 
 @dataclass(frozen=True, kw_only=True)

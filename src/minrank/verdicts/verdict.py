@@ -61,7 +61,7 @@ class Verdict:
     bound_name: str | None
     """What the task knows of this class of models with no training."""
     checkpoint: str | None
-    """The best run at the solving rank, from the sweep's folder."""
+    """The model to use, from the sweep's folder: the best at the solving rank, or else a better one."""
     sentence: str = ""
     """The statements, as text."""
     maximize: bool = False
@@ -75,6 +75,14 @@ class Verdict:
     plausible_ranks: list[int | None] | None = None
     """The smallest rank not shown to be short, and the smallest shown to be enough, if one is."""
     from_scratch: dict[int, FreshStarts] = field(default_factory=dict)
+    smallest_from_scratch: int | None = None
+    """The smallest rank, from the answer up, at which a run from scratch met the target."""
+    baselines: dict[str, float | None] | None = None
+    """With no target, the test loss of each of `constant`, `linear` and `no_attention`."""
+    reference_loss: float | None = None
+    """The reference's loss on the same test part. Like theirs, it is in the data's units."""
+    attention_helps: bool | None = None
+    """None where it cannot be told."""
     statements: tuple[Statement, ...] = ()
 
     @property

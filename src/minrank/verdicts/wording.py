@@ -1,13 +1,20 @@
 """The one place where a verdict's statements become text. Nothing reads that text back."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from minrank.config.schema import show
 from minrank.errors import counted
 from minrank.verdicts import statements as says
+from minrank.verdicts.intervals import FEWEST_GROUPS
 
 _DOUBTFUL_SHARE = 0.5
+_BASELINES = {
+    "no_attention": "the same model without attention",
+    "linear": "a linear fit",
+    "constant": "a constant",
+}
 
 
 @dataclass(frozen=True)
@@ -96,6 +103,33 @@ def write(statement: says.Statement, size_key: str, metric: str) -> Line:
                 "Caution:",
                 "the model cannot see the order of the positions. If that matters, set "
                 "model.positions=learned.",
+            )
+        case says.TooFewGroups(groups=0):
+            return Line(
+                "To narrow it:", "these runs have no stored scores. Run their command again."
+            )
+        case says.TooFewGroups(groups=groups, sequences=sequences):
+            return Line(
+                "To narrow it:",
+                f"the test set of {_test_set(sequences, groups)} is too small to show that a {noun} is "
+                f"enough. That takes at least {FEWEST_GROUPS} independent ones.",
+            )
+        case says.Outdone(baseline=baseline, size=size):
+            return Line(
+                "",
+                f"No {noun} is called, because the reference, at {noun} {size}, is clearly worse than "
+                f"{_BASELINES[baseline]}. Try another model, more data or longer training.",
+            )
+        case says.Baselines(reference=reference, losses=losses):
+            others = ", ".join(
+                f"{loss:.4g} for {_BASELINES[name]}" for name, loss in losses.items()
+            )
+            return Line("Test loss:", f"{reference:.4g} for the reference, against {others}.")
+        case says.WithoutAttention(outcome="as well"):
+            return Line(
+                "",
+                "Attention adds nothing to this model: without it, the "
+                f"{metric} is {_with_limits(statement)}, which is within the tolerance.",
             )
         case says.WithoutAttention():
             return Line("Without attention:", _without_attention(statement, metric))
@@ -241,7 +275,7 @@ def _reference(s: says.Reference, noun: str, metric: str) -> str:
     text = (
         f"With no target the verdict is relative: enough means within {_tolerance(s.relative)} of "
         f"the reference at {noun} {s.size}, with 95% confidence over {counted(s.seeds, 'seed')} and "
-        f"{counted(s.sequences, 'test sequence')}. Its {metric} is {s.relative.value:.4g}"
+        f"a test set of {_test_set(s.sequences, s.groups)}. Its {metric} is {s.relative.value:.4g}"
     )
     text += f", which {_explains(s.relative.explained)}." if s.relative.explained else "."
     if s.relative.is_largest:
@@ -254,12 +288,15 @@ def _reference(s: says.Reference, noun: str, metric: str) -> str:
 
 def _confirmed(s: says.Confirmed, noun: str, metric: str) -> str:
     found = f"the model chosen at {noun} {s.size} has {metric} {s.value:.4g}"
-    if s.sequences is None:
-        return f"{found} on data that chose nothing, against a target of {s.target:.4g}."
     return (
-        f"{found} on {counted(s.sequences, 'sequence')} that chose nothing; its 95% limit of "
+        f"{found} on a test set of {_test_set(s.sequences, s.groups)}; its 95% limit of "
         f"{s.limit:.4g} meets the target of {s.target:.4g}."
     )
+
+
+def _test_set(sequences: int, groups: int) -> str:
+    grouped = f" in {counted(groups, 'group')}" if groups < sequences else ""
+    return counted(sequences, "sequence") + grouped
 
 
 def _narrowing(s: says.Narrowing, noun: str) -> str:
@@ -273,12 +310,18 @@ def _narrowing(s: says.Narrowing, noun: str) -> str:
     return f"about {' and '.join(wanted)} in all would decide {noun} {s.size}."
 
 
+def _with_limits(s: says.WithoutAttention) -> str:
+    if s.lower is None or s.upper is None or math.isinf(s.upper - s.lower):
+        return f"{s.value:.4g}"
+    return f"{s.value:.4g} ({s.lower:.4g} to {s.upper:.4g})"
+
+
 def _without_attention(s: says.WithoutAttention, metric: str) -> str:
-    found = f"the same model has {metric} {s.value:.4g} ({s.lower:.4g} to {s.upper:.4g})"
+    found = f"the same model has {metric} {_with_limits(s)}"
     return {
-        "as well": f"{found}. It does as well as the reference, so this task needs no attention.",
         "worse": f"{found}, so attention helps.",
         "undecided": f"{found}, so the data cannot tell whether attention helps.",
+        "too weak": f"{found}. Neither is shown to be good enough to tell whether attention helps.",
     }[s.outcome]
 
 

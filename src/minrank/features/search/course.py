@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from minrank.store.baselines import Fits
 from minrank.store.run import Run, Scores
 from minrank.verdicts.evidence import Evidence
 from minrank.verdicts.search import EFFORT
@@ -48,13 +49,15 @@ class Course:
     seeds: int
     runs: dict[Trial, Run] = field(default_factory=dict)
     scores: dict[str, Scores] = field(default_factory=dict)
+    fits: Fits = field(default_factory=dict)
 
     def add(self, trial: Trial, run: Run, scores: Scores) -> None:
         self.runs[trial] = run
-        self.scores[run.run_id] = {part: own for part, own in scores.items() if part == "second"}
+        self.scores[run.run_id] = {k: v for k, v in scores.items() if not k.startswith("third")}
 
-    def evidence(self, trials: Sequence[Trial]) -> Evidence:
-        return Evidence([self.runs[trial] for trial in trials], self.scores, self.size_key, EFFORT)
+    def evidence(self, trials: Sequence[Trial], controls: Sequence[Trial] = ()) -> Evidence:
+        runs, others = ([self.runs[trial] for trial in own] for own in (trials, controls))
+        return Evidence(runs, self.scores, self.size_key, EFFORT, others, self.fits)
 
     def spent(self, more: Sequence[Trial] = ()) -> int:
         """Return how many runs count against the budget. A cut with no training is free."""

@@ -1,11 +1,12 @@
 """The search for a fixed target: solve the task at a generous rank, then cut and recover."""
 
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 
 from minrank.features.search.bracket import Bracket, second_chance
 from minrank.features.search.course import RECOVERY_RATE, Course, Rounds, Trial
 from minrank.training.stopping import SAFE_MARGIN
+from minrank.verdicts.verdict import Verdict
 
 # Budgets of a recovery, against a fresh start's.
 _BRIEF, _PATIENT = 0.2, 0.6
@@ -61,6 +62,17 @@ def make_safe(course: Course, cuts: bool) -> Rounds:
             yield from _fill(course, rank, above)
         if margin < SAFE_MARGIN:
             return
+
+
+def next_size_from_scratch(verdict: Verdict, sizes: Sequence[int]) -> int | None:
+    """Try the answer itself. After a failure, go up in growing strides, and then bisect."""
+    answer, works = verdict.smallest_solving_rank, verdict.smallest_from_scratch
+    if answer is None or answer not in verdict.from_scratch:
+        return answer
+    above = [size for size in sizes if answer <= size < (works or math.inf)]
+    failed = max((i for i, size in enumerate(above) if size in verdict.from_scratch), default=0)
+    gap = above[failed + 1 :]
+    return gap[min(failed, len(gap) // 2)] if gap else None
 
 
 def _fill(course: Course, low: int, high: int) -> Rounds:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from minrank.features.search.course import RECOVERY_RATE, Course, Rounds, Trial
+from minrank.verdicts.baselines import outdone
 from minrank.verdicts.calls import Calls, call_sizes
-from minrank.verdicts.intervals import t_interval
 
 _RECOVERY = 0.15
 _MOST_SEEDS = 16
@@ -45,8 +45,8 @@ class Ladder:
             yield self._starts() + self._controls()
             yield self._recoveries()
             yield self._plain_cuts()
-            evidence = self.course.evidence(self.judged())
-            if top not in evidence.by_size:
+            evidence = self.course.evidence(self.judged(), self.controls())
+            if top not in evidence.by_size or outdone(evidence, "second"):
                 return
             calls = call_sizes(evidence, "second")
             doubted = {size for size, call in calls.by_size.items() if not call.meets}
@@ -140,13 +140,7 @@ class Ladder:
         top = self.reference.rank
         for size in dict.fromkeys(calls.undecided[-1:] + calls.undecided[:1]):
             interval, count = calls.by_size[size].interval, 2 * self.seeds[size]
-            halved = [
-                replace(noise, variance=noise.variance / 2, count=2 * noise.count)
-                if noise.source == "seeds"
-                else noise
-                for noise in interval.noises
-            ]
-            hoped = t_interval(interval.estimate, halved)
+            hoped = interval.with_twice_the_seeds()
             decides = not hoped.lower <= calls.target <= hoped.upper
             was_open = interval.lower <= calls.target <= interval.upper
             affordable = self.course.spent() + 3 * count <= self.most_runs

@@ -11,11 +11,13 @@ from pydantic import TypeAdapter
 from minrank.config.catalog import Settings
 from minrank.config.run_settings import ADDED_KEYS, deciding
 from minrank.errors import MinrankError
-from minrank.features.sweep.results import Judged, Judging, SweepResults
+from minrank.features.sweep.results import Judged, Judging, StoredBaselines, SweepResults, assemble
 from minrank.store.files import DamagedFile, read_json, write_json
+from minrank.store.out import StoredRuns
 from minrank.store.run import Run, Scores
 from minrank.verdicts.labels import Labels, sort_key
 from minrank.verdicts.search import EFFORT, SearchFacts, judge_search
+from minrank.verdicts.verdict import Verdict
 
 _FACTS = TypeAdapter(list[SearchFacts])
 
@@ -61,7 +63,7 @@ class SearchJudging(Judging):
             if facts.size_key != "rank" and "rank" in names.swept:
                 name = {"rank": facts.settings["rank"]} | name
             if members:
-                judged.append(judge_search(facts, members, scores, name))
+                judged.append(judge_search(facts, members, scores, name, self.with_baselines))
         judged.sort(key=lambda pair: sort_key(pair[0].settings))
         if any(facts.stopped for facts in searches):
             return judged  # The others are from a round that has not ended.
@@ -94,6 +96,17 @@ class SearchResults(SweepResults):
             kept[question] = _continuing(facts, kept[question]) if question in kept else facts
         write_json(self.facts_file, {"questions": list(map(asdict, kept.values()))}, sealed=True)
 
+    def verdict_of(self, facts: SearchFacts) -> Verdict | None:
+        """Judge one of the stored searches as the folder now stands."""
+        (stored,) = (
+            own for own in self.read_facts() if question_asked(own) == question_asked(facts)
+        )
+        runs = [
+            run for run_id in stored.all_ids if (run := self.folder.run(run_id).read_result_alone())
+        ]
+        judging = SearchJudging(searches=[stored], baselines=StoredBaselines(self.folder))
+        return next(iter(assemble(self.folder, StoredRuns(runs), judging).verdicts), None)
+
     def judging(self) -> Judging:
         return SearchJudging(searches=self.read_facts())
 
@@ -111,6 +124,9 @@ def _continuing(facts: SearchFacts, before: SearchFacts) -> SearchFacts:
     They count against a fixed target, where any model will do. A comparison needs equal effort.
     """
     extra = [run_id for run_id in before.all_ids if run_id not in facts.all_ids]
+    later = [run_id for run_id in extra if run_id in before.scratch_ids]
+    facts = replace(facts, scratch_ids=facts.scratch_ids + later)
+    extra = [run_id for run_id in extra if run_id not in later]
     if facts.compares or before.compares:
         return replace(facts, unjudged_ids=facts.unjudged_ids + extra)
     return replace(facts, run_ids=facts.run_ids + extra)

@@ -1,12 +1,13 @@
 """`find`: rounds of runs, until every search has come to its end."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from minrank.config.catalog import Settings
 from minrank.config.complete import Hashes, refuse_unread_keys
 from minrank.config.hosting import Host
 from minrank.errors import MinrankError
+from minrank.features.search.course import Trial
 from minrank.features.search.keys import Search
 from minrank.features.search.results import SearchResults
 from minrank.features.search.state import SearchState
@@ -14,8 +15,11 @@ from minrank.features.sweep.api import (
     Execution,
     Request,
     SweepOutcome,
+    add_baselines,
     confirm,
     executing,
+    score_again,
+    stored_fits,
     unfinished,
 )
 from minrank.launch.plan import plan
@@ -101,6 +105,14 @@ def _rounds(
     """Return why each unfinished search stopped. The trials of all of them share each round."""
     stopped: dict[SearchState, str] = {}
     started = time.monotonic()
+    for state in states:
+        if state.relative:
+            state.course.fits = stored_fits(results.folder, state.spec, execution.note)
+
+    def write_facts(running: Collection[SearchState]) -> None:
+        unfinished = dict.fromkeys(running, "it is running, or was interrupted") | stopped
+        results.write_facts([state.facts(unfinished.get(state)) for state in states], earlier)
+
     while True:
         wanted = {
             state: trials for state in states if state not in stopped and (trials := state.next())
@@ -112,17 +124,12 @@ def _rounds(
                 search.max_minutes or float("inf")
             ):
                 stopped[state] = f"find.max_minutes={search.max_minutes:g} had passed"
-        for state in states:
-            if state.confirms and state not in wanted and state not in stopped:
-                confirm(results.folder, [run.run_id for run in state.course.runs.values()])
-        facts = [
-            state.facts(
-                stopped.get(state)
-                or ("it is running, or was interrupted" if state in wanted else None)
-            )
-            for state in states
-        ]
-        results.write_facts(facts, earlier)
+        answered = [state for state in states if state not in wanted and state not in stopped]
+        write_facts([*wanted, *answered])
+        for state in answered:
+            if trials := _after_the_answer(state, execution, results):
+                wanted[state] = trials
+        write_facts(wanted)
         round_ = [
             (state, t, plan([state.settings(t)], execution.launcher.memory())[0])
             for state in wanted
@@ -132,6 +139,7 @@ def _rounds(
         if not round_:
             return stopped
         execution.train([planned for _, _, planned in round_])
+        score_again(results.folder, [planned.spec.run_id for _, _, planned in round_])
         for state, trial, planned in round_:
             files = results.folder.run(planned.spec.run_id)
             result = files.read_result()
@@ -141,3 +149,18 @@ def _rounds(
             state.course.add(trial, result, files.read_scores())
             if result.status == "failed":
                 stopped[state] = f"a run failed ({result.cause})"
+
+
+def _after_the_answer(
+    state: SearchState, execution: Execution, results: SearchResults
+) -> list[Trial]:
+    """Confirm the runs, give the reference its control, and return the trials that are still owed."""
+    runs = state.course.runs
+    if state.confirms:
+        confirm(results.folder, [run.run_id for run in runs.values()])
+    if state.relative and not state.compares:
+        largest = max(trial.rank for trial in runs)
+        points = [state.settings(trial) for trial in runs if trial.rank == largest]
+        add_baselines(execution, plan(points, execution.launcher.memory()))
+    verdict = results.verdict_of(state.facts(None))
+    return state.next_from_scratch(verdict) if verdict else []

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from minrank.config.build import checked_task
 from minrank.config.catalog import Settings
@@ -11,7 +12,12 @@ from minrank.errors import MinrankError
 from minrank.features.predict.api import predict_task
 from minrank.features.search.bracket import Bracket
 from minrank.features.search.course import Changes, Course, Rounds, Trial
-from minrank.features.search.descent import bracket_rounds, descend, make_safe
+from minrank.features.search.descent import (
+    bracket_rounds,
+    descend,
+    make_safe,
+    next_size_from_scratch,
+)
 from minrank.features.search.keys import Method, Search
 from minrank.features.search.ladder import Ladder
 from minrank.features.search.results import question_asked, question_of
@@ -20,11 +26,13 @@ from minrank.features.search.tuning import tune
 from minrank.models.backbone import Backbone
 from minrank.tasks.base import Task
 from minrank.verdicts.search import SearchFacts
+from minrank.verdicts.verdict import Verdict
 
 # Past this width, or these sequences, a prediction takes longer than the runs that it would save.
 _WIDEST_PREDICTED, _MOST_PREDICTED = 32, 50_000
 _SEEDS, _SEEDS_FOR_INTERVALS = 2, 4
 _VALIDATION = 0.2
+_SHORT_CONVOLUTION = 3
 _NARROWEST_TUNED, _WIDEST_TUNED = 32, 128
 
 
@@ -79,6 +87,7 @@ class SearchState:
         self.tuned: Settings = {}
         self._rounds = self._choose_rounds()
         self._wanted: list[Trial] = []
+        self._from_scratch: list[Trial] = []
 
     def next(self) -> list[Trial]:
         """Return the trials that the search waits for, or none if it is over."""
@@ -89,6 +98,25 @@ class SearchState:
                 return []
             self._wanted = trials
         return missing
+
+    def next_from_scratch(self, verdict: Verdict) -> list[Trial]:
+        """Return trials that show where training from scratch works, given the finished verdict.
+
+        Users will train from scratch, and the test part may have moved the answer to a size that
+        was only ever cut from a larger model.
+        """
+        size = next_size_from_scratch(verdict, self.course.sizes)
+        like = self.ladder.reference if self.ladder else Trial(0, 0)
+        trials = (
+            [replace(like, rank=size, seed=seed) for seed in range(self.course.seeds)]
+            if size
+            else []
+        )
+        trials = [trial for trial in trials if trial not in self.course.runs]
+        if self.course.spent(trials) > self.search.max_runs:
+            return []
+        self._from_scratch += trials
+        return trials
 
     def settings(self, trial: Trial) -> Settings:
         usual = self.spec.optimizer.lr
@@ -103,14 +131,18 @@ class SearchState:
 
     def facts(self, stopped: str | None) -> SearchFacts:
         runs = self.course.runs
-        judged, controls = list(runs), []
+        later = [trial for trial in self._from_scratch if trial in runs]
+        judged, controls = [trial for trial in runs if trial not in later], []
         if self.compares:
             judged = self.ladder.judged() if self.ladder else []
             controls = self.ladder.controls() if self.ladder else []
         return SearchFacts(
             run_ids=[runs[trial].run_id for trial in judged],
             control_ids=[runs[trial].run_id for trial in controls],
-            unjudged_ids=[run.run_id for t, run in runs.items() if t not in judged + controls],
+            unjudged_ids=[
+                run.run_id for t, run in runs.items() if t not in judged + controls + later
+            ],
+            scratch_ids=[runs[trial].run_id for trial in later],
             ranks=list(self.course.sizes),
             full_rank=self.model.full_rank if self.key == "rank" else None,
             predicted_rank=self.predicted,
@@ -160,13 +192,15 @@ class SearchState:
         yield from self.ladder.rounds()
 
     def _untuned(self) -> Settings:
-        """For labels, return a value to try for the positions and the width, where they are null."""
-        if self.signature.outputs != "labels" or not isinstance(self.model, Backbone):
+        """Return a value to try for the positions and the width, where they are null."""
+        if not isinstance(self.model, Backbone) or self.signature.given_values:
             return {}
         choices: Settings = {}
-        # Learned positions cannot reach past the length that was trained at.
         if self.model.encoder.positions == "none" and not self.signature.test_seq_len:
             choices["model.positions"] = "learned"
+        elif self.model.encoder.positions == "none" and not self.model.conv:
+            # Learned positions cannot reach past the length that was trained at.
+            choices["model.conv"] = _SHORT_CONVOLUTION
         if (width := max(_NARROWEST_TUNED, 2 * self.model.encoder.size)) <= _WIDEST_TUNED:
             choices["model.width"] = width
         return {

@@ -7,7 +7,8 @@ from typing import Any
 
 from minrank.config.catalog import LAUNCHER, Settings
 from minrank.errors import MinrankError
-from minrank.features.sweep.confirm import confirm
+from minrank.features.sweep.baselines import add_baselines, stored_fits
+from minrank.features.sweep.confirm import confirm, score_again
 from minrank.features.sweep.execution import Execution, executing, unfinished
 from minrank.features.sweep.grid import SweepOutcome, run_grid
 from minrank.features.sweep.record import Sweep
@@ -28,11 +29,14 @@ __all__ = [
     "Execution",
     "Request",
     "SweepOutcome",
+    "add_baselines",
     "confirm",
     "executing",
     "load_sweep",
     "python_points",
     "run_grid",
+    "score_again",
+    "stored_fits",
     "sweep",
     "train",
     "unfinished",

@@ -1,9 +1,7 @@
 """Judges finished runs on a fresh draw, once their held-out data have been used to choose among them."""
 
-import math
 from collections.abc import Iterable
 
-import numpy as np
 import torch
 
 from minrank.config.build import build_task
@@ -11,13 +9,14 @@ from minrank.config.run_settings import RunSettings
 from minrank.limits import at_most_threads
 from minrank.signature import Split
 from minrank.store.out import OutFolder
-from minrank.training.evaluation import measure
-from minrank.training.parts import narrowed
+from minrank.training.parts import narrowed, parts_of
+from minrank.training.scores import score, score_parts
 from minrank.training.trained import load_trained
 
 # More sequences than were chosen on, so that a model that just met the target can be confirmed.
 _TIMES_HELD_OUT = 8
 _MOST_NUMBERS = 2**20
+_CPU = torch.device("cpu")
 
 
 def confirm(folder: OutFolder, run_ids: Iterable[str]) -> None:
@@ -37,9 +36,21 @@ def confirm(folder: OutFolder, run_ids: Iterable[str]) -> None:
         if (fresh := draws[spec.task_key]) is not None:
             model = load_trained(files.checkpoint).model
             with at_most_threads(1):
-                measured = measure(
-                    model, task, narrowed(fresh, model, task), torch.device("cpu"), scores=True
+                files.write_scores(
+                    score(model, task, narrowed(fresh, model, task), _CPU, "third")[1]
                 )
-            value = measured.metrics.get(task.criterion.metric, math.nan)
-            scores = np.array([value]) if measured.scores is None else measured.scores
-            files.write_scores({"third": scores})
+
+
+def score_again(folder: OutFolder, run_ids: Iterable[str]) -> None:
+    """Format 2 stored no groups and no resamples. Add them, from the checkpoint, where a task needs them."""
+    for files in map(folder.run, run_ids):
+        run = files.read_result_alone()
+        stored = files.read_scores() if run and run.validation else None
+        if run is None or stored is None or "third_groups" in stored:
+            continue
+        spec = RunSettings.from_flat(run.settings)
+        task = build_task(spec.task)
+        if not stored or "group" in task.splits[1]:
+            model = load_trained(files.checkpoint).model
+            parts = parts_of(task, model, spec.trainer.validation)
+            files.write_scores(score_parts(model, task, parts, _CPU)[2])

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 
 from minrank.config.build import forget_tasks
@@ -12,6 +12,7 @@ from minrank.features.sweep.progress import Notes, Progress
 from minrank.features.sweep.results import SweepResults
 from minrank.launch.launcher import Launcher
 from minrank.launch.plan import PlannedRun
+from minrank.store.baselines import baselines_folder
 from minrank.store.files import DamagedFile
 from minrank.store.out import OutFolder, nearby
 from minrank.tracking.loggers import CsvLogger, TensorBoardLogger, WandbLogger
@@ -74,6 +75,18 @@ class Execution:
             raise
         finally:
             progress.close()
+
+    def train_controls(self, runs: Sequence[PlannedRun]) -> None:
+        """Launch those that have no result yet, in the folder of baselines."""
+        folder = baselines_folder(self.folder)
+        if todo := unfinished(runs, folder):
+            for run in todo:
+                folder.run(run.spec.run_id).make_pending(run.spec)
+            self.note(f"Baseline: {counted(len(todo), 'run')} of the same model without attention")
+            specs = {run.spec.run_id: run.spec for run in todo}
+            labels = Labels([spec.flat for spec in specs.values()])
+            with closing(Progress(specs, labels, folder, self.note)) as progress:
+                self.launcher.launch(todo, folder, progress)
 
     def _register(self, todo: Sequence[PlannedRun]) -> None:
         if todo:

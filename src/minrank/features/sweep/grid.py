@@ -9,7 +9,8 @@ from minrank.config.build import build_task
 from minrank.config.catalog import Settings
 from minrank.config.complete import Hashes, complete
 from minrank.config.hosting import Host, Work
-from minrank.features.sweep.confirm import confirm
+from minrank.features.sweep.baselines import add_baselines
+from minrank.features.sweep.confirm import confirm, score_again
 from minrank.features.sweep.execution import executing, unfinished
 from minrank.features.sweep.record import Sweep
 from minrank.features.sweep.request import Request
@@ -49,13 +50,19 @@ def run_grid(
             SweepResults(folder).read(), [run.spec.run_id for run in runs], succeeded=True
         )
     folder, run_ids, collected = request.folder(), list[str](), list[Sweep]()
+    relative: list[PlannedRun] = []
 
     def train(batch: Sequence[Settings]) -> None:
         planned = runs if batch is points else _checked(Request.of(batch), runs)
         run_ids.extend(run.spec.run_id for run in planned)
+        relative.extend(run for run in planned if run.is_relative)
         execution.train(planned)
 
     def finish() -> None:
+        if relative:
+            references = execution.results.references()
+            add_baselines(execution, [run for run in relative if run.spec.run_id in references])
+        score_again(folder, run_ids)
         if request.comparison.tune:
             confirm(folder, run_ids)
         collected.append(sweep := execution.results.collect())

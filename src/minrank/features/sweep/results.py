@@ -1,10 +1,12 @@
 """A folder of runs, as `report`, the dashboard and W&B see it."""
 
+import json
 import sys
+from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from copy import copy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,7 +17,7 @@ from minrank.config.catalog import Settings
 from minrank.errors import counted
 from minrank.features.sweep import activity
 from minrank.features.sweep.files import write_tables
-from minrank.features.sweep.judging import Judged, Judging
+from minrank.features.sweep.judging import Judged, Judging, StoredBaselines
 from minrank.features.sweep.page import SweepPage
 from minrank.features.sweep.record import Sweep, assemble, shared_settings
 from minrank.render.page import Page
@@ -30,7 +32,7 @@ from minrank.verdicts.verdict import Verdict
 if TYPE_CHECKING:
     from minrank.tracking.uploads import Uploads
 
-__all__ = ["Judged", "Judging", "Sweep", "SweepResults"]
+__all__ = ["Judged", "Judging", "StoredBaselines", "Sweep", "SweepResults", "assemble"]
 
 _MOST_CHARTED, _MOST_LISTED = 100, 4
 
@@ -63,7 +65,22 @@ class SweepResults(Results):
             raise DamagedFile(self.comparison_file, "a key is wrong") from error
 
     def read(self) -> Sweep:
-        return assemble(self.folder, self.folder.read(), self.judging())
+        baselines = StoredBaselines(self.folder)
+        judging = replace(self.judging(), baselines=baselines)
+        sweep = assemble(self.folder, self.folder.read(), judging)
+        return replace(sweep, damaged=sweep.damaged + list(dict.fromkeys(baselines.damaged)))
+
+    def references(self) -> set[str]:
+        """Return the runs, finished or not, of the largest size in each comparison of sizes."""
+        sweep, groups = self.read(), defaultdict(list)
+        for run in sweep._all_runs():
+            groups[json.dumps(sweep._labels.group(run.settings))].append(run)
+        found = set()
+        for runs in groups.values():
+            ranks = {run.settings["rank"] for run in runs}
+            if len(ranks) > 1 or sweep._judging.comparison.against:
+                found |= {run.run_id for run in runs if run.settings["rank"] == max(ranks)}
+        return found
 
     @cached_property
     def sweep(self) -> Sweep:

@@ -1,0 +1,163 @@
+"""Fits a constant and a linear model, which a reference must not be far worse than."""
+
+import copy
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from minrank.models.base import Model
+from minrank.models.encoders import unpad
+from minrank.signature import IGNORED, Signature, Split
+from minrank.store.baselines import Fits
+from minrank.tasks.base import Task, take
+from minrank.training.evaluation import measure
+
+_MOST_INPUTS, _MOST_OUTPUTS, _MOST_WEIGHTS = 2**23, 2**21, 2**20
+_ROUNDS, _STEPS_A_ROUND, _PATIENCE = 60, 3, 8
+
+
+class Constant(Model):
+    """Predicts the mean of the training targets, or their labels' frequencies."""
+
+    def __init__(self, *, signature: Signature, level: Tensor) -> None:
+        super().__init__(signature=signature, rank=0)
+        self.level = nn.Parameter(level.clone())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.level.expand(*x.shape[: 1 if self.signature.per_sequence else 2], -1)
+
+
+class Linear(Constant):
+    """Linear in the position's own input and in the mean of those that it may see.
+
+    With `in_order`, it is linear in the input at each of those positions.
+    """
+
+    def __init__(self, *, signature: Signature, level: Tensor, in_order: bool) -> None:
+        super().__init__(signature=signature, level=level)
+        n, inputs, outputs = signature.seq_len, signature.input_size, signature.output_size
+        self.own, self.pooled = (nn.Parameter(torch.zeros(inputs, outputs)) for _ in range(2))
+        places = 1 if signature.per_sequence else n
+        self.by_place = nn.Parameter(torch.zeros(n, places, inputs, outputs)) if in_order else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        signature = self.signature
+        x, mask = unpad(x, signature)
+        seen = (torch.ones(x.shape[:2]) if mask is None else mask.float())[..., None]
+
+        def mapped(weight: Tensor) -> Tensor:
+            is_token = signature.inputs == "tokens"
+            return seen * (nn.functional.embedding(x, weight) if is_token else x.float() @ weight)
+
+        if signature.causal and not signature.per_sequence:
+            y = mapped(self.pooled).cumsum(1) / seen.cumsum(1).clamp(min=1)
+        else:
+            y = mapped(self.pooled).sum(1, keepdim=True) / seen.sum(1, keepdim=True).clamp(min=1)
+        if self.by_place is not None:
+            weight: Tensor = self.by_place
+            if signature.causal and not signature.per_sequence:
+                weight = weight * torch.ones(weight.shape[:2]).triu()[..., None, None]
+            y = y + torch.einsum("bni,nmio->bmo", x.float() * seen, weight)
+        return self.level + (y[:, 0] if signature.per_sequence else y + mapped(self.own))
+
+
+def fit_baselines(task: Task, validation_share: float | None) -> Fits:
+    """Return none for a task whose targets are not the labels or vectors that its signature names."""
+    signature = task.signature
+    train, *judged = task.three_parts(validation_share) if validation_share else task.splits
+    sample = _some(train, signature)
+    if not _has_plain_targets(sample, signature) or len(sample["x"]) < 2:
+        return {}
+    level = _level(sample, signature)
+    models: dict[str, Model] = {"constant": Constant(signature=signature, level=level)}
+    if validation_share:
+        fitting, choosing = sample, _some(judged[0], signature)
+    else:  # The held-out data judge, and so must not choose.
+        rows = torch.arange(len(sample["x"]))
+        fitting, choosing = take(sample, rows[rows % 5 > 0]), take(sample, rows[::5])
+    fitted = [_fitted(model, task, fitting, choosing) for model in _linear_models(signature, level)]
+    if fitted:
+        models["linear"] = min(fitted, key=lambda pair: pair[0])[1]
+    fits, metric = {}, task.criterion.metric
+    for name, model in models.items():
+        found = [measure(model, task, p, torch.device("cpu"), scores=False).metrics for p in judged]
+        values = [
+            found[0].get(metric, math.nan),
+            found[-1].get(metric, math.nan),
+            found[-1]["loss"],
+        ]
+        if all(map(math.isfinite, values)):
+            fits[name] = dict(zip(("second", "third", "loss"), values, strict=True))
+    return fits
+
+
+def _linear_models(signature: Signature, level: Tensor) -> list[Linear]:
+    weights = signature.input_size * signature.output_size
+    by_place = weights * signature.seq_len ** (1 if signature.per_sequence else 2)
+    orders = [False] if weights <= _MOST_WEIGHTS else []
+    if signature.inputs != "tokens" and not signature.test_seq_len and by_place <= _MOST_WEIGHTS:
+        orders.append(True)
+    return [Linear(signature=signature, level=level, in_order=order) for order in orders]
+
+
+def _some(split: Split, signature: Signature) -> Split:
+    """Return as many of the sequences as a fit can take at once."""
+    count, length = split["x"].shape[:2]
+    most = min(
+        _MOST_INPUTS // math.prod(split["x"].shape[1:]),
+        _MOST_OUTPUTS // (signature.output_size * (1 if signature.per_sequence else length)),
+    )
+    return take(
+        split, torch.from_numpy(np.random.default_rng(0).permutation(count)[: max(most, 5)])
+    )
+
+
+def _has_plain_targets(split: Split, signature: Signature) -> bool:
+    shape = tuple(split["x"].shape[: 1 if signature.per_sequence else 2])
+    if signature.outputs == "vectors":
+        shape += (signature.output_size,)
+    return split["y"].shape == shape and split["x"].ndim == (
+        2 if signature.inputs == "tokens" else 3
+    )
+
+
+def _level(split: Split, signature: Signature) -> Tensor:
+    y = split["y"]
+    if signature.outputs == "vectors":
+        return (y[split["scored"]] if "scored" in split else y.flatten(0, -2)).float().mean(0)
+    counts = y[y != IGNORED].long().bincount(minlength=signature.output_size) + 1
+    return (counts / counts.sum()).log()
+
+
+@torch.enable_grad()
+def _fitted(model: Linear, task: Task, fitting: Split, choosing: Split) -> tuple[float, Linear]:
+    """Fit by L-BFGS, and return the least validation loss and its model. Stopping there regularises."""
+    optimizer = torch.optim.LBFGS(
+        model.parameters(),
+        max_iter=_STEPS_A_ROUND,
+        max_eval=10 * _STEPS_A_ROUND,
+        history_size=20,
+        tolerance_change=0,
+        line_search_fn="strong_wolfe",
+    )
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        value = task.loss(model(fitting["x"]), fitting)
+        if value.requires_grad:
+            value.backward()
+        return value
+
+    least, best, best_round = math.inf, copy.deepcopy(model.state_dict()), 0
+    for round_ in range(_ROUNDS):
+        with torch.no_grad():
+            value = task.loss(model(choosing["x"]), choosing).item()
+        if value < least:
+            least, best, best_round = value, copy.deepcopy(model.state_dict()), round_
+        if round_ - best_round >= _PATIENCE or not math.isfinite(value):
+            break
+        optimizer.step(loss)
+    model.load_state_dict(best)
+    return least, model

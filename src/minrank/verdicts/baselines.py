@@ -1,0 +1,101 @@
+"""Whether the reference of a relative verdict is competent, and whether its attention helps."""
+
+import statistics
+from dataclasses import replace
+from typing import Literal
+
+from minrank.store.run import Run
+from minrank.verdicts import statements as says
+from minrank.verdicts.calls import call_against, reference_runs
+from minrank.verdicts.evidence import Evidence, Part
+
+LEAST_EXPLAINED = 0.05
+"""A model that removes less of a constant guess's loss has learned nothing."""
+
+_MOST_GAIN_FORGONE, _MOST_TIMES_THE_ERROR = 0.25, 1.5
+
+
+def baseline_losses(evidence: Evidence) -> dict[str, float | None]:
+    """Return each baseline's test loss in the data's units, or None where there is no such baseline."""
+    fitted = {name: evidence.fits.get(name, {}).get("loss") for name in ("constant", "linear")}
+    return fitted | {"no_attention": mean_loss(control_runs(evidence))}
+
+
+def mean_loss(runs: list[Run]) -> float | None:
+    losses = [run.loss for run in runs if run.loss is not None]
+    return statistics.fmean(losses) if losses else None
+
+
+def control_runs(evidence: Evidence) -> list[Run]:
+    """Return the seeds without attention, trained in the way that did best on the validation part."""
+    controls = replace(evidence, runs=evidence.controls)
+    return reference_runs(controls) if controls.by_size else []
+
+
+def outdone(evidence: Evidence, part: Part) -> Literal["linear", "no_attention"] | None:
+    """Return the baseline that does so much better than the reference that no size can be called."""
+    reference, controls = reference_runs(evidence), control_runs(evidence)
+    if _far_worse_than_linear(evidence, reference, part):
+        return "linear"
+    if controls and (
+        _far_worse(evidence, reference, evidence.mean(controls, part), part)
+        or (_have_intervals(evidence) and call_against(evidence, reference, controls, part).misses)
+    ):
+        return "no_attention"
+    return None
+
+
+def without_attention(evidence: Evidence) -> says.WithoutAttention | None:
+    """Compare the control with the reference. The one that comes out ahead must be competent."""
+    reference, controls = reference_runs(evidence), control_runs(evidence)
+    if not controls:
+        return None
+    value, lower, upper = evidence.mean(controls, "third"), None, None
+    if _have_intervals(evidence):
+        call = call_against(evidence, controls, reference, "third")
+        as_well, worse = call.meets, call.misses
+        value, lower, upper = call.interval.estimate, call.interval.lower, call.interval.upper
+    else:
+        as_well = evidence.sign * (value - evidence.mean(reference, "third")) <= evidence.slack
+        worse = not as_well
+    outcome: Literal["as well", "worse", "undecided", "too weak"] = "undecided"
+    if as_well or worse:
+        outcome = "as well" if as_well else "worse"
+    better = controls if as_well else reference
+    # With no linear fit, nothing vouches for a control that a failed reference makes look good.
+    unchecked = "linear" not in evidence.fits and outdone(evidence, "third")
+    if unchecked or _far_worse_than_linear(evidence, better, "third"):
+        outcome = "too weak"
+    return says.WithoutAttention(value=value, lower=lower, upper=upper, outcome=outcome)
+
+
+def constant_metric(evidence: Evidence, part: Part) -> float | None:
+    """The task's own figure for the test part comes first, since its tolerance is a share of that."""
+    stated: float | None = evidence.criterion["baseline"]
+    fitted = evidence.fits.get("constant", {}).get(part)
+    return (stated or fitted) if part == "third" else (fitted or stated)
+
+
+def _have_intervals(evidence: Evidence) -> bool:
+    return replace(evidence, runs=[*evidence.runs, *evidence.controls]).has_three_parts
+
+
+def _far_worse_than_linear(evidence: Evidence, runs: list[Run], part: Part) -> bool:
+    linear = evidence.fits.get("linear")
+    return linear is not None and _far_worse(evidence, runs, linear[part], part)
+
+
+def _far_worse(evidence: Evidence, runs: list[Run], rival: float, part: Part) -> bool:
+    """Whether the runs forgo much of what the rival gains on a constant, or have far more error.
+
+    A cross-entropy is a logarithm already, so only other losses are compared by their ratio.
+    """
+    constant, value = constant_metric(evidence, part), evidence.mean(runs, part)
+    gap = evidence.sign * (value - rival)
+    if constant is None or gap <= evidence.slack:
+        return False
+    gain = evidence.sign * (constant - rival)
+    is_error = evidence.sign > 0 and (runs[0].signature or {}).get("outputs") == "vectors"
+    return gain > LEAST_EXPLAINED * abs(constant) and (
+        gap > _MOST_GAIN_FORGONE * gain or (is_error and value > _MOST_TIMES_THE_ERROR * rival > 0)
+    )
