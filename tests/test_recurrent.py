@@ -350,3 +350,17 @@ def test_parity_at_a_longer_length_needs_negative_eigenvalues():
         grid={"model.negative_eigenvalues": [False, True]},
     ).runs
     assert without.metrics["accuracy"] < 0.8 < 0.99 <= reflecting.metrics["accuracy"]
+
+
+def test_a_comparison_lists_what_was_built_differently():
+    small = {"task.vocab_size": 24, "task.pairs": 3, "seq_len": 12, "against": "state_size"}
+    arguments = {"steps": 1, "grid": {"model": ["gla", "deltanet"]}, "task": "mqar", "rank": 2}
+    found = sweep(settings=small, **arguments)
+    assert found.frontiers[0].verdict.differences == {
+        "model.conv": {"model=gla": [3], "model=deltanet": [0]},
+        "model.taps": {"model=gla": [0], "model=deltanet": [4]},
+    }
+    for text in (repr(found), (found.out / "report.html").read_text()):
+        assert "model.taps is 4 for model=deltanet, 0 for model=gla" in text
+    alike = sweep("alike", settings=small | {"model.conv": 0, "model.taps": 4}, **arguments)
+    assert "Built differently" not in repr(alike)

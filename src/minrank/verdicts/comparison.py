@@ -8,15 +8,18 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from minrank.config.catalog import Settings
-from minrank.config.run_settings import TASK_SIZES
+from minrank.config.run_settings import CODE, TASK_SIZES
+from minrank.config.schema import show
 from minrank.errors import MinrankError, did_you_mean
 from minrank.store.run import Run
+from minrank.store.sharing import for_sharing
 from minrank.verdicts import statements as says
 from minrank.verdicts.calls import frontier
 from minrank.verdicts.evidence import Evidence
 from minrank.verdicts.judge import judge
 from minrank.verdicts.labels import Labels, describe
 from minrank.verdicts.verdict import Verdict
+from minrank.verdicts.wording import Line
 
 Axis = Literal["parameters", "state_size"]
 
@@ -53,6 +56,23 @@ class Design:
     high: float
     on_frontier: bool
     """Whether it did better than every design that is no larger, on the data that choose."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrontierVerdict(Verdict):
+    differences: dict[str, dict[str, list[Any]]]
+    """For each key that was not swept and yet differs between the models, each model's values."""
+
+    def lines(self) -> list[Line]:
+        each = []
+        for key, by_model in self.differences.items():
+            alike = defaultdict(list)
+            for model, values in by_model.items():
+                alike[",".join(map(show, values))].append(model)
+            told = (f"{value} for {' and '.join(models)}" for value, models in alike.items())
+            each.append(f"{key} is {', '.join(told)}")
+        text = f"{'; '.join(each)}. Set a key to give all models one value."
+        return super().lines() + ([Line("Built differently:", text)] if each else [])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,4 +168,30 @@ def _frontier(
         said = []
     names = {size: describe(settings) for size, (settings, _) in kept.items()}
     said.append(says.OnFrontier(designs=names, answer=verdict.smallest_solving_rank))
+    verdict = FrontierVerdict(**vars(verdict), differences=_differences(models))
     return Frontier(designs=sorted(designs, key=lambda d: d.size), verdict=verdict.saying(said))
+
+
+def _differences(
+    models: list[tuple[Settings, list[Run], Evidence]],
+) -> dict[str, dict[str, list[Any]]]:
+    """Compare the values that were built, since a null key has a default of its own in each model.
+
+    A key that only one model has is part of what that model is.
+    """
+    values: dict[str, dict[str, list[Any]]] = defaultdict(dict)
+    for settings, (run, *_), evidence in models:
+        name = describe({k: v for k, v in settings.items() if k != evidence.size_key})
+        for key, value in for_sharing(run.settings | (run.built or {})).items():
+            if key.startswith("model.") and key not in (
+                *settings,
+                "model._target_",
+                f"model.{CODE}",
+            ):
+                own = values[key].setdefault(name, [])
+                own += [] if value in own else [value]
+    return {
+        key: by_model
+        for key, by_model in values.items()
+        if len(set(map(repr, by_model.values()))) > 1
+    }
