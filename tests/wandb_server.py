@@ -15,6 +15,7 @@ class Server(ThreadingHTTPServer):
         self.history = defaultdict(dict)
         self.uploads = []
         self.requests = 0
+        self.bodies = []
         self.stall_on = None
         self.refuse = False
         self.deleted = set()
@@ -121,7 +122,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def body(self):
         data = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        return gzip.decompress(data) if self.headers.get("Content-Encoding") == "gzip" else data
+        data = gzip.decompress(data) if self.headers.get("Content-Encoding") == "gzip" else data
+        self.server.bodies.append(data)
+        return data
 
     def reply(self, contents, status=200):
         data = json.dumps(contents).encode()

@@ -12,6 +12,7 @@ from minrank.config.run_settings import RunSettings
 from minrank.config.schema import show
 from minrank.store.files import DamagedFile
 from minrank.store.out import OutFolder
+from minrank.store.sharing import for_sharing
 from minrank.training.events import Event, Finished, Stepped
 
 _SECONDS_BETWEEN_COPIES = 30.0
@@ -69,7 +70,8 @@ def _write(
     for row in rows:
         logger.log_metrics({k: v for k, v in row.items() if k != "step"}, step=int(row["step"]))
     if final:
-        settings = {k: v if isinstance(v, int | float) else show(v) for k, v in spec.flat.items()}
+        shared = for_sharing(spec.flat)
+        settings = {k: v if isinstance(v, int | float) else show(v) for k, v in shared.items()}
         logger.log_hyperparams(
             settings, {f"final/{k}": v for k, v in final.items() if v is not None}
         )

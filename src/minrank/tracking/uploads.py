@@ -17,6 +17,7 @@ import wandb
 from minrank.config.catalog import Settings
 from minrank.errors import MinrankError, first_line
 from minrank.store.out import OutFolder
+from minrank.store.sharing import for_sharing
 from minrank.tracking import agent, ledger
 from minrank.tracking.ledger import Destination, Entry
 from minrank.tracking.loggers import WandbLogger
@@ -141,7 +142,7 @@ class Uploads:
             run_id = trial.wandb_id
         elif self.mode == "online":
             run_id = self._take_id(key, destination, run_id)
-        config = config | trial.parameters if trial else config
+        config = for_sharing(config) | (trial.parameters if trial else {})
         entry = Entry(destination=destination, id=run_id)
         ledger.write_entry(self.folder, key, entry)
         for pattern in (key, f"{key}-{self.manifest['id'][:6]}*"):

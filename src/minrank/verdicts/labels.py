@@ -1,25 +1,23 @@
 """Which settings differ between the runs of a sweep, and short names for them."""
 
+import hashlib
 import json
+import os
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import PurePath
 
 from minrank.config.catalog import Settings
 from minrank.config.run_settings import ADDED_KEYS, SHA, TASK_SIZES, deciding
 from minrank.config.schema import show
+from minrank.store.sharing import file_keys
 
 
 class Labels:
     def __init__(self, runs: Sequence[Settings], effort: Sequence[str] = ()) -> None:
         """`effort` names keys that, like the seed, vary within one verdict."""
         self._within = ("rank", "seed", *effort)
-        self._paths: dict[tuple[str, str], str] = {}
-        self._contents: dict[str, set[str]] = defaultdict(set)
-        for settings in runs:
-            for key in settings:
-                if key + SHA in settings:
-                    path = self._paths.setdefault((key, settings[key + SHA]), settings[key])
-                    self._contents[path].add(settings[key + SHA])
+        self._files = _FileNames(runs)
         # A run that was stored before a key existed had that key's default.
         self._defaults: dict[tuple[str, str], Settings] = defaultdict(dict)
         for settings in {(s["model"], s["task"], s["optimizer"], *s): s for s in runs}.values():
@@ -50,9 +48,10 @@ class Labels:
     def of(self, settings: Settings, keys: Sequence[str] | None = None) -> Settings:
         """Return a run's values of the swept keys, or of `keys`."""
         found: Settings = {}
+        files = self._files.of(settings)
         for key in self.swept if keys is None else keys:
-            if key + SHA in settings:
-                found[key] = self._file_name(key, settings[key + SHA])
+            if key in files:
+                found[key] = files[key]
             elif key in (defaults := self._defaults[_choice(settings, key)]):
                 found[key] = settings.get(key, defaults[key])
         return found
@@ -71,14 +70,35 @@ class Labels:
             _choice(settings, group) for group in ("model", "task", "optimizer", "trainer")
         }:
             known |= {k: v for k, v in self._defaults[choice].items() if k not in settings}
-        for key in [key for key in known if key.endswith(SHA)]:
-            if sha := known.pop(key):
-                known[key.removesuffix(SHA)] = self._file_name(key.removesuffix(SHA), sha)
-        return deciding(known)
+        known |= self._files.of(settings)
+        return deciding({key: value for key, value in known.items() if not key.endswith(SHA)})
 
-    def _file_name(self, key: str, sha: str) -> str:
-        path = self._paths[key, sha]
-        return f"{path} (contents {sha[:8]})" if len(self._contents[path]) > 1 else path
+
+class _FileNames:
+    """Labels are shared, so they name no folder. A hash tells two files of one name apart."""
+
+    def __init__(self, runs: Sequence[Settings]) -> None:
+        self._names: dict[tuple[str, str], str] = {}
+        self._marks: dict[tuple[str, str], set[str]] = defaultdict(set)
+        for settings in runs:
+            for key in file_keys(settings):
+                mark = _mark(settings, key)
+                name = self._names.setdefault((key, mark), PurePath(settings[key]).name)
+                self._marks[key, name].add(mark)
+
+    def of(self, settings: Settings) -> dict[str, str]:
+        return {key: self._name(key, settings) for key in file_keys(settings)}
+
+    def _name(self, key: str, settings: Settings) -> str:
+        mark = _mark(settings, key)
+        name = self._names.get((key, mark), PurePath(settings[key]).name)
+        return f"{name} ({mark})" if len(self._marks[key, name]) > 1 else name
+
+
+def _mark(settings: Settings, key: str) -> str:
+    if sha := settings.get(key + SHA):
+        return f"contents {sha[:8]}"
+    return f"path {hashlib.sha256(os.fsencode(settings[key])).hexdigest()[:8]}"
 
 
 def _choice(settings: Settings, key: str) -> tuple[str, str]:
@@ -107,6 +127,8 @@ def subject(runs: Sequence[Settings]) -> str:
     'model=gla,kda task=mqar'
     """
     keys = ("model", "task", "task.path", "task.corpus")
+    files = _FileNames(runs)
+    runs = [run | files.of(run) for run in runs]
     values = {key: dict.fromkeys(show(run[key]) for run in runs if run.get(key)) for key in keys}
     return describe({key: ",".join(own) for key, own in values.items() if own})
 

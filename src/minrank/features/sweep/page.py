@@ -1,5 +1,6 @@
 """A sweep's page, and each of its charts and tables by name, for exports."""
 
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,11 +18,19 @@ from minrank.render.run_charts import overlay, training_curves
 from minrank.render.tables import Table, as_table
 from minrank.render.verdicts import answers, by_metric, drawable, frontier_table, rank_table
 from minrank.store.run import Run
+from minrank.store.sharing import for_sharing, without_folders
 from minrank.verdicts.labels import describe, subject
 from minrank.verdicts.verdict import Verdict
 from minrank.verdicts.wording import size_name
 
 _MOST_LINES, _MOST_HEAT_MAPS, _MOST_UNFINISHED = 10, 6, 16
+
+
+def _shared_problems(sweep: Sweep) -> list[str]:
+    """A file of the sweep is named from its folder, where the report is."""
+    lines = [line.replace(f"{sweep.out}{os.sep}", "") for line in problems(sweep)]
+    failed = {run.cause: run.settings for run in sweep.runs if run.status == "failed"}
+    return [without_folders(line, *failed.values()) for line in lines]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,17 +89,18 @@ class SweepPage:
         sweep = self.sweep
         origin = sweep.runs[0].versions | {"commit": sweep.runs[0].commit} if sweep.runs else {}
         runs = [run.settings for run in sweep._all_runs()]
+        settings = shared_settings(sweep) if is_live else for_sharing(shared_settings(sweep))
         values = {
             "title": sweep.out.name,
             "subtitle": f"{subject(runs)} · {counted(len(runs), 'run')}".lstrip(" ·"),
-            "problems": problems(sweep, with_pending=not is_live),
+            "problems": problems(sweep, with_pending=False) if is_live else _shared_problems(sweep),
             "overview": self._overview,
             "frontiers": self._frontiers,
             "sections": self.sections,
             "left_out": len(sweep.verdicts) - len(self.sections),
             "most_charted": most_charted,
             "tables": self.tables,
-            "settings": [["key", "value"], *map(list, (shared_settings(sweep) | origin).items())],
+            "settings": [["key", "value"], *map(list, (settings | origin).items())],
         }
         return Page(__package__, "sweep.html", values)
 

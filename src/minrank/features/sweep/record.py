@@ -17,6 +17,7 @@ from minrank.render.verdicts import frontier_table, rank_table
 from minrank.store.files import DamagedFile
 from minrank.store.out import OutFolder, StoredRuns, Superseded
 from minrank.store.run import Run, RunSoFar, Scores
+from minrank.store.sharing import without_folders
 from minrank.verdicts.comparison import Frontier
 from minrank.verdicts.labels import Labels, describe, in_common, sort_key
 from minrank.verdicts.verdict import Verdict
@@ -102,7 +103,7 @@ class Sweep:
                 **self._labels.of(run.settings, self._labels.varying),
                 **run.metrics,
                 **_proved(run),
-                "cause": run.cause,
+                "cause": run.cause and without_folders(run.cause, run.settings),
             }
             for run in self.runs
         ]

@@ -17,6 +17,7 @@ from minrank.errors import MinrankError
 from minrank.features.sweep.record import Sweep, shared_settings
 from minrank.store.out import OutFolder
 from minrank.store.run import History, Run
+from minrank.store.sharing import for_sharing, without_folders
 from minrank.tracking import agent
 from minrank.tracking.uploads import Uploads, digest_of, table_of, with_sortable_keys
 from minrank.verdicts.labels import Labels, describe
@@ -96,10 +97,16 @@ class SweepUploads(Uploads):
         run = self._log_history(result.run_id, result.settings, history)
         del self.live[result.run_id]
         run.config.update(
-            {"versions": result.versions, "commit": result.commit, "built": result.built}
+            {
+                "versions": result.versions,
+                "commit": result.commit,
+                "built": for_sharing(result.built),
+            }
         )
         # The last row of the history need not be the step, or the data, that was judged.
-        run.summary.update(result.metrics | {key: getattr(result, key) for key in _OUTCOME})
+        outcome = {key: getattr(result, key) for key in _OUTCOME}
+        outcome["cause"] = result.cause and without_folders(result.cause, result.settings)
+        run.summary.update(result.metrics | outcome)
         if self._is_trial(result) and result.status == "ok":
             # Whichever metric the agent tunes by, it must not see the data that judge.
             run.log({"objective": result.objective})
