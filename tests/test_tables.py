@@ -121,7 +121,7 @@ BAD = [
     (with_cell(4, 1, '"1,5"'), "one decimal mark"),
     (WHOLE + "19;1.234;1;sit", "1.234 in column speed may mark decimals or thousands"),
     (WHOLE.replace(";", ",") + '19,"1,234",1,sit', "may mark decimals or thousands"),
-    (with_column("time", lambda i: f"0{1 + i % 3}/02/2024"), "write dates as 2024-01-31"),
+    (with_column("time", lambda i: f"0{1 + i % 3}/0{3 - i % 3}/2024"), "write dates as 2024-01-31"),
     (with_column("step", lambda i: i % 2), "row 4 of column step repeats a position"),
     (with_column("split", lambda i: "tarin"), "Write train, validation or test"),
     (CLEAN.replace("load", "speed"), "two columns named speed"),

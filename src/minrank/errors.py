@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
+OUR_BUG = "This is a bug in minrank, and no fault of your file. Please report it."
+"""The note on an exception that must reach the user with its traceback."""
+
 
 class MinrankError(Exception):
     """Something that the user can fix. The message names the cause and the fix."""

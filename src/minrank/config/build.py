@@ -14,7 +14,7 @@ from torch import Tensor
 from minrank.config.run_settings import RunSettings, TaskSettings, TrainerSettings, hash_file
 from minrank.config.schema import locate, show
 from minrank.constructors import parameters
-from minrank.errors import MinrankError, did_you_mean, first_line
+from minrank.errors import OUR_BUG, MinrankError, did_you_mean, first_line
 from minrank.limits import require_memory
 from minrank.models.base import Model, cosine
 from minrank.models.hybrid import Hybrid
@@ -82,6 +82,8 @@ def building(what: str) -> Iterator[None]:
     except MinrankError:
         raise
     except Exception as error:
+        if OUR_BUG in getattr(error, "__notes__", ()):
+            raise
         raise MinrankError(
             f"{what} cannot be built with these settings: {first_line(error)}"
         ) from error

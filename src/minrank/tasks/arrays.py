@@ -15,8 +15,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from minrank.errors import MinrankError, counted, first_line
+from minrank.errors import OUR_BUG, MinrankError, counted, first_line
 from minrank.limits import available_memory, require_memory
+from minrank.tasks.decoding import unpacked_size
+from minrank.tasks.spelling import composed
 
 Sequences = ArrayLike | Tensor | Sequence[Tensor]
 Arrays = tuple[Sequences, Sequences] | Mapping[str, Sequences]
@@ -68,28 +70,56 @@ def listed(names: Collection[Any]) -> str:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turn whatever goes wrong with a user's file into a message."""
+def reading(path: Path, fix: str = "Check task.path.") -> Iterator[None]:
+    """Turn what the system refuses into a message. Any other exception is a bug of ours."""
     try:
         yield
-    except MinrankError:
+    except OSError as error:
+        raise MinrankError(f"Cannot read {path}: {error.strerror or error}. {fix}") from error
+    except MemoryError as error:
+        raise too_large(path) from error
+    except Exception as error:
+        if not isinstance(error, MinrankError) and OUR_BUG not in getattr(error, "__notes__", ()):
+            error.add_note(OUR_BUG)
         raise
-    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-        raise MinrankError(f"Cannot read {path}: {error.strerror}. Check task.path.") from error
+
+
+@contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """Blame the file for a library's failure to parse it. Keep our own code outside this."""
+    try:
+        yield
+    except (MinrankError, MemoryError, FileNotFoundError, PermissionError, IsADirectoryError):
+        raise
     except Exception as error:  # Each format's parser has exceptions of its own.
-        if isinstance(error, MemoryError) or "memory" in str(error).lower():
-            raise MinrankError(
-                f"{path} does not fit in the memory available. {MAP_INSTEAD}"
-            ) from error
-        raise MinrankError(
-            f"{path} is truncated or damaged ({first_line(error)}). Copy or save it again."
-        ) from error
+        if "memory" in str(error).lower().replace(str(path).lower(), ""):
+            raise too_large(path) from error
+        raise damaged(path, error) from error
 
 
-def require_room(path: Path, size: int) -> None:
-    """Refuse a file that takes `size` bytes when unpacked, if that is too much to work with."""
-    what = f"{path} holds {size / 1e6:,.0f} MB. Room for {_GROWTH} times that"
-    require_memory(_GROWTH * size, available_memory(), what, MAP_INSTEAD)
+def too_large(path: Path) -> MinrankError:
+    return MinrankError(f"{path} does not fit in the memory available. {MAP_INSTEAD}")
+
+
+def damaged(path: Path, error: Exception) -> MinrankError:
+    return MinrankError(
+        f"{path} is truncated or damaged ({first_line(error)}). Copy or save it again."
+    )
+
+
+def require_room(path: Path) -> None:
+    """Refuse a file that is too much to work with once it is unpacked."""
+    available = available_memory()
+    with path.open("rb") as file:
+        zipped = file.read(4) == b"PK\x03\x04"
+    if zipped:
+        with parsing(path), zipfile.ZipFile(path) as archive:
+            members = archive.infolist()
+        size = sum(member.file_size for member in members)
+    else:
+        size = unpacked_size(path, available // _GROWTH)
+    what = f"{path} holds at least {size / 1e6:,.0f} MB. Room for {_GROWTH} times that"
+    require_memory(_GROWTH * size, available, what, MAP_INSTEAD)
 
 
 def format_of(path: Path) -> Format:
@@ -103,7 +133,7 @@ def format_of(path: Path) -> Format:
         if head[5:] == b"\0\0\0{":
             return "safetensors"
         if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-            with zipfile.ZipFile(file) as archive:
+            with parsing(path), zipfile.ZipFile(file) as archive:
                 names = archive.namelist()
             if "[Content_Types].xml" in names or "mimetype" in names:
                 raise MinrankError(f"{path} is a workbook or a document. Save the table as CSV.")
@@ -135,33 +165,28 @@ def read_arrays(path: Path, required: Collection[str], optional: Collection[str]
             files = sorted(file for file in path.iterdir() if not file.name.startswith("."))
             named = {f.stem if f.suffix.lower() == ".npy" else f.name: f for f in files}
             return _select(path, named, required, optional)
-        require_room(path, _unpacked_size(path))
+        require_room(path)
         if kind == "npz":
-            with np.load(path, allow_pickle=False) as archive:
+            with parsing(path):
+                archive = np.load(path, allow_pickle=False)
+            with archive:
                 return _select(path, archive, required, optional)
         return _select(path, _load_tensors(path, kind), required, optional)
 
 
-def _unpacked_size(path: Path) -> int:
-    with path.open("rb") as file:
-        if file.read(4) != b"PK\x03\x04":
-            return path.stat().st_size
-    with zipfile.ZipFile(path) as archive:
-        return sum(member.file_size for member in archive.infolist())
-
-
 def _load_tensors(path: Path, kind: str) -> Mapping[Any, Any]:
-    if kind == "safetensors":
-        return safetensors.torch.load(path.read_bytes())
-    try:
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-            contents = torch.load(file, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise MinrankError(
-            f"{path} holds pickled objects other than tensors (numpy arrays count), and loading "
-            'those could run code. Save it with torch.save({"X": X, "Y": Y}, path), '
-            "with X and Y as tensors."
-        ) from error
+    with parsing(path):
+        if kind == "safetensors":
+            return safetensors.torch.load(path.read_bytes())
+        try:
+            with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+                contents = torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise MinrankError(
+                f"{path} holds pickled objects other than tensors (numpy arrays count), and loading "
+                'those could run code. Save it with torch.save({"X": X, "Y": Y}, path), '
+                "with X and Y as tensors."
+            ) from error
     if not isinstance(contents, Mapping):
         raise MinrankError(
             f"{path} holds a {type(contents).__name__}, not named arrays. "
@@ -173,20 +198,24 @@ def _load_tensors(path: Path, kind: str) -> Mapping[Any, Any]:
 def _select(
     path: Path, stored: Mapping[Any, Any], required: Collection[str], optional: Collection[str]
 ) -> Contents:
-    arrays, unused = {}, list(stored)
+    arrays, unused, revisions = {}, list(stored), []
     for name in dict.fromkeys((*required, *optional)):
         keys = keys_for(name, unused)
         if len(keys) > 1:
             raise MinrankError(f"{path} has both {keys[0]} and {keys[1]}. Keep one of them.")
         if keys:
-            arrays[name] = _member(f"{name} in {path}", stored, keys[0])
+            label = f"{name} in {path}"
+            written = _as_written(label, _member(path, label, stored, keys[0]))
+            arrays[name] = composed(written)
+            if arrays[name] is not written:
+                revisions = ["unicode"]
             unused.remove(keys[0])
         elif name in required:
             fix = f"Save it there as {name}.npy, or give one file." if path.is_dir() else _SAVE
             raise MinrankError(
                 f"{path} has no array named {name}; it holds {listed(stored)}. {fix}"
             )
-    return Contents(arrays, [f"Not used: {listed(unused)}."] if unused else [])
+    return Contents(arrays, [f"Not used: {listed(unused)}."] if unused else [], revisions=revisions)
 
 
 def keys_for(name: str, keys: Collection[Any]) -> list[Any]:
@@ -204,23 +233,28 @@ def keys_for(name: str, keys: Collection[Any]) -> list[Any]:
     return []
 
 
-def _member(label: str, stored: Mapping[Any, Any], key: Any) -> np.ndarray:
-    try:
-        member = stored[key]
-        if isinstance(member, Path):
-            member = np.lib.format.open_memmap(member.with_suffix(member.suffix or ".npy"), "r")
-    except ValueError as error:
-        if "pickle" not in str(error) and "Python objects" not in str(error):
-            raise
-        raise MinrankError(
-            f"{label} holds pickled objects, and loading those could run code. Save numbers, or "
-            "text with .astype(str). Sequences of unequal length need padding and a mask."
-        ) from error
-    return as_array(label, member)
+def _member(path: Path, label: str, stored: Mapping[Any, Any], key: Any) -> Any:
+    with parsing(path):
+        try:
+            member = stored[key]
+            if isinstance(member, Path):
+                return np.lib.format.open_memmap(member.with_suffix(member.suffix or ".npy"), "r")
+            return member
+        except ValueError as error:
+            if "pickle" not in str(error) and "Python objects" not in str(error):
+                raise
+            raise MinrankError(
+                f"{label} holds pickled objects, and loading those could run code. Save numbers, "
+                "or text with .astype(str). Sequences of unequal length need padding and a mask."
+            ) from error
 
 
 def as_array(label: str, given: Any) -> np.ndarray:
-    """Return real numbers or text as an array, with no copy where none is needed."""
+    """Return real numbers, or text with its accents composed. It copies only where it must."""
+    return composed(_as_written(label, given))
+
+
+def _as_written(label: str, given: Any) -> np.ndarray:
     array = given
     if isinstance(array, Tensor):
         array = array.detach().cpu().to_dense()

@@ -1,15 +1,19 @@
 """Turns a table's columns into arrays. A row is a position, or a whole sequence held in lists."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from minrank.errors import MinrankError, counted
 from minrank.limits import available_memory, require_memory
+from minrank.signature import IGNORED
 from minrank.tasks.arrays import MAP_INSTEAD, Contents
 from minrank.tasks.layout import Targets
 from minrank.tasks.ragged import padded, padded_lengths
 from minrank.tasks.roles import ColumnKeys, Inputs, Roles, assign_roles, describe_roles, plain_name
+from minrank.tasks.spelling import LARGEST_EXACT, first_gap
 from minrank.tasks.table import Column, Table
 
 # What holds for this share of a table is its rule, and an exception is more likely a slip.
@@ -19,6 +23,9 @@ _BYTES_TO_READ_A_VALUE = 40
 _SUFFIXES = {"train": "", "training": "", "test": "_test"} | dict.fromkeys(
     ("val", "valid", "validation", "dev"), "_val"
 )
+
+# Whether a lone column may hold labels or tokens: as the user said, as its values tell, or not.
+_Names = Literal["said", "maybe", "no"]
 
 
 @dataclass(frozen=True)
@@ -71,7 +78,12 @@ def table_arrays(
     }
     if per_sequence and not roles.sequence:
         columns.pop("Y", None)
-    return Contents(arrays, notes, per_sequence, columns, reading_bytes)
+    read = roles.inputs + roles.targets if keys.input_columns else table.columns
+    others = (roles.sequence, roles.position, roles.group)
+    if any(table.is_numbers_with_underscores(column) for column in read if column not in others):
+        table.revisions.add("labels")
+    notes, revisions = table.notes + notes, sorted(table.revisions)
+    return Contents(arrays, notes, per_sequence, columns, reading_bytes, revisions)
 
 
 def _suffixes(table: Table, split: Column | None) -> np.ndarray:
@@ -122,6 +134,9 @@ def _by_position(
             f"repeats a position of sequence {names[row]}. Drop the repeated row. If that column "
             "is not the position, name it in task.input_columns.",
         )
+    clock = table.clock_order(position) if position else None
+    if clock is not None and (np.lexsort((clock, ids)) != order).any():
+        table.revisions.add("offsets")
     lengths = np.bincount(ids)
     return _Sequences(lengths, order[lengths.cumsum() - lengths], order)
 
@@ -154,13 +169,46 @@ def _require_lengths(table: Table, column: Column, lengths: np.ndarray, whose: s
         )
 
 
+def _lone_column(
+    table: Table, column: Column, names: _Names, fix: str, targets: bool
+) -> np.ndarray:
+    """Return labels or tokens as text, unless numbers tell them apart as well."""
+    if not table.is_number(column).all():
+        # Among words, a few numbers are words too. Among numbers, a word is a mistake.
+        if names == "said" or (
+            table.share_of_numbers(column) <= 0.5
+            and first_gap(table.texts(column), targets=targets) is None
+        ):
+            return table.texts(column)
+        return table.values(column, fix=fix)
+    numbers = table.values(column)
+    whole = (numbers == numbers.round()).all()
+    # 1.0 is only how some programs write 1, but 01 beside 1 is a code.
+    pattern = r"\d" if names == "said" else r"^0\d"
+    spelled = (whole or names == "said") and table.has_spellings(column, pattern)
+    if spelled:
+        table.revisions.add("labels")
+    elif names == "maybe" or (whole and np.abs(numbers).max() <= LARGEST_EXACT):
+        return numbers
+    texts = table.texts(column)
+    if not targets:
+        return texts
+    texts = np.where(numbers == IGNORED, str(IGNORED), texts)
+    with suppress(ValueError, OverflowError):
+        return texts if spelled else texts.astype(np.int64)
+    return texts
+
+
 def _values(
-    table: Table, columns: list[Column], depth: int, allow_text: bool, fix: str
+    table: Table, columns: list[Column], depth: int, names: _Names, fix: str, *, targets: bool
 ) -> np.ndarray:
     """Return the columns side by side. Lists deeper than `depth` are vectors."""
     values = []
     for column in columns:
-        own = table.values(column, allow_text=allow_text and column.depth == depth, fix=fix)
+        if names != "no" and len(columns) == 1 and column.depth == depth:
+            own = _lone_column(table, column, names, fix, targets)
+        else:
+            own = table.values(column, fix=fix)
         if column.depth == 1 and depth == 0:
             lengths = table.lengths(column)
             _require_lengths(table, column, np.full_like(lengths, lengths[0]), "the first row")
@@ -173,10 +221,10 @@ def _values(
 
 def _inputs(table: Table, roles: Roles, kind: Inputs, masks: list[np.ndarray]) -> np.ndarray:
     """A lone column of whole numbers or of text is tokens, unless `kind` says otherwise."""
-    first, lone = roles.inputs[0], len(roles.inputs) == 1
-    text = lone and (kind == "tokens" or (kind is None and not _mostly_numbers(table, first)))
+    lone = len(roles.inputs) == 1
+    names: _Names = "maybe" if kind is None else "said" if kind == "tokens" else "no"
     fix = "set task.inputs=tokens" if lone else "leave that column out of task.input_columns"
-    x = _values(table, roles.inputs, 0 if roles.sequence else 1, text, fix)
+    x = _values(table, roles.inputs, 0 if roles.sequence else 1, names, fix, targets=False)
     if kind == "tokens" and x.ndim > 1:
         raise MinrankError(
             f"task.inputs=tokens needs one value at each position, and {table.path} gives "
@@ -189,22 +237,15 @@ def _inputs(table: Table, roles: Roles, kind: Inputs, masks: list[np.ndarray]) -
     return x if ids and kind is None else x[:, None]
 
 
-def _mostly_numbers(table: Table, column: Column) -> bool:
-    """Among words, a few numbers are words too. Among numbers, a word is a mistake."""
-    return table.share_of_numbers(column) > 0.5
-
-
 def _targets(
     table: Table, roles: Roles, sequences: _Sequences, targets: Targets, per_sequence: bool | None
 ) -> tuple[np.ndarray, bool]:
     """Return the targets, and whether there is one for each sequence."""
     first, lengths = roles.targets[0], sequences.lengths
-    text = len(roles.targets) == 1 and (
-        targets == "labels" or (targets == "auto" and not _mostly_numbers(table, first))
-    )
-    fix = "set task.targets=labels" if len(roles.targets) == 1 else ""
+    names: _Names = "maybe" if targets == "auto" else "said" if targets == "labels" else "no"
+    fix = "set task.targets=labels if these are classes" if len(roles.targets) == 1 else ""
     if roles.sequence:
-        y = _values(table, roles.targets, 0, text, fix)
+        y = _values(table, roles.targets, 0, names, fix, targets=True)
         if per_sequence is not False and _is_repeated(table, roles, y, sequences, per_sequence):
             return y[sequences.first_rows], True
         return y[sequences.order], False
@@ -217,10 +258,10 @@ def _targets(
                 f"Column {first.name} of {table.path} has one target for each sequence, "
                 "and task.per_sequence is false. Remove that key."
             )
-        return _values(table, roles.targets, 0, text, fix), True
+        return _values(table, roles.targets, 0, names, fix, targets=True), True
     for column in roles.targets:
         _require_lengths(table, column, lengths, roles.inputs[0].name)
-    return _values(table, roles.targets, 1, text, fix), False
+    return _values(table, roles.targets, 1, names, fix, targets=True), False
 
 
 def _is_repeated(

@@ -25,6 +25,7 @@ from minrank.tasks.arrays import (
     require_real,
 )
 from minrank.tasks.lazy import chunks
+from minrank.tasks.spelling import first_gap, is_inexact
 
 Targets = Literal["auto", "vectors", "labels"]
 MaskMeaning = Literal["auto", "padding", "scored"]
@@ -357,24 +358,34 @@ def _number_tokens(path: Path, parts: list[Part]) -> tuple[list[Part], list[str]
 
 def _number_labels(
     path: Path, parts: list[Part], axes: int, targets: Targets
-) -> tuple[list[Part], list[str] | None]:
+) -> tuple[list[Part], list[str] | list[int] | None]:
+    """Number the labels that are text, or have more digits than float64."""
     texts = [part.y[..., 0] if part.y.shape[axes:] == (1,) else part.y for part in parts]
-    if targets == "vectors" or not all(y.dtype.kind == "U" and y.ndim == axes for y in texts):
+    kinds = "iu" if targets == "labels" and any(map(is_inexact, texts)) else "U"
+    if targets == "vectors" or not all(y.dtype.kind in kinds and y.ndim == axes for y in texts):
         for part in parts:
             require_real(f"Y{part.suffix} in {path}", part.y)
         return parts, None
     counting = []
     for part, y in zip(parts, texts, strict=True):
-        counts = y != str(IGNORED)
+        counts = y != (str(IGNORED) if kinds == "U" else IGNORED)
         if part.scoring:
             counts &= part.scored(part.rows).numpy()
-        if len(empty := np.argwhere(counts & (y == ""))):
+        if kinds == "U" and len(empty := np.argwhere(counts & (y == ""))):
             raise MinrankError(
                 f"Y{part.suffix} in {path} has an empty label at {empty[0].tolist()}. "
                 f"Fill it in, or mark it as {IGNORED}."
             )
         counting.append(counts)
     names = np.unique(np.concatenate([y[kept] for y, kept in zip(texts, counting, strict=True)]))
+    if targets == "auto" and (gap := first_gap(names, targets=True)) is not None:
+        for part, y, counts in zip(parts, texts, counting, strict=True):
+            if len(places := np.argwhere(counts & (y == names[gap]))):
+                raise MinrankError(
+                    f"Y{part.suffix} in {path} holds {str(names[gap])!r} among numbers, at "
+                    f"{places[0].tolist()}. Fill it in or drop the sequence, or set "
+                    "task.targets=labels if these are classes."
+                )
     return [
         replace(part, y=np.where(counts, np.searchsorted(names, y), IGNORED))
         for part, y, counts in zip(parts, texts, counting, strict=True)

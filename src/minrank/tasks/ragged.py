@@ -11,6 +11,7 @@ import safetensors.torch
 from minrank.errors import MinrankError
 from minrank.limits import available_memory, require_memory
 from minrank.tasks.arrays import SUFFIXES, Arrays, as_array, as_numbers, keys_for
+from minrank.tasks.spelling import is_inexact
 
 
 def padded(values: np.ndarray, lengths: np.ndarray, length: int) -> np.ndarray:
@@ -76,7 +77,9 @@ def given_arrays(data: Arrays) -> dict[str, np.ndarray]:
 def pack(data: Arrays) -> tuple[str, bytes]:
     """Return a name and the contents of a file for data from Python. Equal data get equal files."""
     arrays = given_arrays(data)
-    wide = all(array.dtype.kind != "U" and array.itemsize >= 4 for array in arrays.values())
+    wide = all(
+        a.dtype.kind != "U" and a.itemsize >= 4 and not is_inexact(a) for a in arrays.values()
+    )
     if arrays.keys() == {"X", "Y"} and wide:
         ending = "safetensors"
         contents = safetensors.torch.save({name: as_numbers(name, a) for name, a in arrays.items()})

@@ -1,6 +1,7 @@
 """Decides what each column of a table is for, from the user's keys or else from its name."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -52,7 +53,7 @@ class Roles:
 
 
 def plain_name(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
+    return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFC", name).strip().lower())
 
 
 def _matching(columns: list[Column], *patterns: str) -> list[Column]:

@@ -1,30 +1,43 @@
 """Opens a CSV, JSON Lines or Parquet file with DuckDB, and reads its columns.
 
-Queries name a column by its place and a file by a link of ours, so a user's text never enters one.
+Queries name a column by its place and a file by a parameter, so a user's text never enters one.
 """
 
-import gzip
+import glob
 import re
 import statistics
 import tempfile
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import duckdb
 import numpy as np
 
 from minrank.errors import MinrankError, first_line
 from minrank.limits import available_memory
-from minrank.tasks.arrays import Format, reading, require_room
+from minrank.tasks.arrays import Format, damaged, reading, require_room, too_large
+from minrank.tasks.dates import DateError, time_order
+from minrank.tasks.decoding import Decoder
+from minrank.tasks.delimited import Rows, without_quotes
+from minrank.tasks.spelling import composed, is_gap
 
 _OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 # Cells stay text and short rows are filled out, so that a fault can be named by row and column.
 _CSV = "header=false, all_varchar=true, null_padding=true, comment='', quote='\"', escape='\"'"
+# Dates stay text, since DuckDB would guess whether the day or the month comes first.
+_JSON = "sample_size=-1, records=true, dateformat='none', timestampformat='none'"
+_LARGEST_RECORD = "maximum_object_size=268435456"
+# DuckDB's defaults: an object with more keys, or rarer ones, is a map and has no columns.
+_MOST_KEYS, _RAREST_KEYS = 200, 0.1
+_ISO_TIME = r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\.\d{1,6})?"
+_ISO_TIMES = (_ISO_TIME, _ISO_TIME + r"(Z|[+-]\d\d(:?\d\d)?)")
+_DURATION = r"[+-]?([\d.]+:[\d:.]+|([\d.]+ ?[a-z]+ ?)+[\d:.]*)"
+_LINES_TO_FIND_THE_SEPARATOR = 20480
 _ROWS_TO_FIND_THE_HEADER = 200
 _SPARE_COLUMNS = 4  # For rows that are too long.
 _MARKS = {"comma": ",", "point": "."}
@@ -53,6 +66,10 @@ class Table:
         self.path, self._database = path, database
         self.columns: list[Column] = []
         self.row_numbers = np.zeros(0, np.int64)
+        self.notes: list[str] = []
+        self.revisions: set[str] = set()
+        """As in `Contents`. Reading a column may add one."""
+        self._decoder: Decoder | None = None
         self._likely_mark = "point"
         """The decimal mark that goes with the file's separator."""
 
@@ -94,22 +111,20 @@ class Table:
     def is_number(self, column: Column) -> np.ndarray:
         return np.isfinite(self._numbers(column))
 
-    def values(self, column: Column, *, allow_text: bool = False, fix: str = "") -> np.ndarray:
-        """Return the column as numbers, or as text if `allow_text`. Lists are joined end to end.
+    def values(self, column: Column, *, fix: str = "") -> np.ndarray:
+        """Return the column as numbers. Lists are joined end to end.
 
         `fix` says what else the user can do about a value that is not a number.
         """
         numbers = self._numbers(column)
         if (bad := ~np.isfinite(numbers)).any():
-            texts = self.texts(column)
-            if allow_text:
-                return texts
             index = int(bad.argmax())
+            text = str(self.texts(column)[index])
+            remedy = "Fill it in or drop the sequence" if is_gap(text) else "Correct it"
             raise self.fault(
                 column,
                 self.row_of(column, index),
-                f"holds {str(texts[index])!r}, which is not a finite number. "
-                f"Correct it{f', or {fix}' if fix else ' or drop the sequence'}.",
+                f"holds {text!r}, which is not a finite number. {remedy}{f', or {fix}' if fix else ''}.",
             )
         return numbers.reshape(-1, self._width(column)) if column.depth == 2 else numbers
 
@@ -122,19 +137,74 @@ class Table:
                 self.row_of(column, int(empty.argmax())),
                 f"{'has an empty entry' if column.depth else 'is empty'}. Fill it in or drop the sequence.",
             )
-        return texts
+        decoder = self._decoder
+        if decoder and decoder.notes and decoder.was_misread("".join(texts.tolist())):
+            self.revisions.add("encoding")
+        if (normal := composed(texts)) is not texts:
+            self.revisions.add("unicode")
+        return normal
+
+    def has_spellings(self, column: Column, pattern: str) -> bool:
+        """Whether one number is written in two ways, of which one matches the pattern."""
+        if not column.kind.startswith(("VARCHAR", "JSON")):
+            return False
+        text = _text(column)
+        query = (
+            f"SELECT 1 FROM {_cells(column)} GROUP BY {_number(column)}, "
+            f"TRY_CAST({_digits(column)} AS HUGEINT) "
+            f"HAVING count(DISTINCT {text}) > 1 AND bool_or(regexp_matches({text}, ?)) LIMIT 1"
+        )
+        return bool(len(self._array(query, pattern)))
+
+    def is_numbers_with_underscores(self, column: Column) -> bool:
+        """Whether the column is all numbers only if 1_11 is taken for 111."""
+        if not column.kind.startswith(("VARCHAR", "JSON")):
+            return False
+        text = _text(column)
+        if not len(self._array(f"SELECT 1 FROM {_cells(column)} WHERE '_' IN {text} LIMIT 1")):
+            return False
+        number = f"coalesce({_number(column)}, TRY_CAST({text} AS DOUBLE))"
+        return bool(self._array(f"SELECT count({number}) = count(*) FROM {_cells(column)}")[0])
 
     def order(self, column: Column) -> np.ndarray:
-        """Return numbers that sort as the column's numbers, dates or times do."""
+        """Return numbers that sort exactly as the column's numbers, dates or times do."""
         if np.isfinite(numbers := self._numbers(column)).all():
-            return numbers
-        for kind in ("TIMESTAMP", "INTERVAL"):
-            time = f"epoch(TRY_CAST({_text(column)} AS {kind}))"
-            times = self._array(f"SELECT coalesce({time}, 'nan') FROM {_cells(column)}")
-            if np.isfinite(times).all():
-                return times
-        fix = "write dates as 2024-01-31, or choose another column with task.position_column"
-        return self.values(column, fix=fix)
+            if len(np.unique(numbers)) == self.count_distinct(column):
+                return numbers
+            # Nanoseconds since 1970 have more digits than float64.
+            digits = self._array(f"SELECT {_digits(column)} FROM {_cells(column)}").astype(str)
+            distinct, places = np.unique(digits, return_inverse=True)
+            exact = np.array([Decimal(text) for text in distinct.tolist()])
+            return np.asarray(np.unique(exact, return_inverse=True)[1][places])
+        if any(self._all_match(column, form) for form in _ISO_TIMES):  # Far faster than a loop.
+            time = f"epoch_us(TRY(TRY_CAST({_text(column)} AS TIMESTAMPTZ)))"
+            if np.isfinite(self._seconds(column, "TIMESTAMPTZ")).all():
+                return self._array(f"SELECT {time} FROM {_cells(column)}")
+        if self.share_of_numbers(column) > 0.5:
+            return self.values(column, fix="choose another column with task.position_column")
+        texts = self.texts(column)
+        first, places = np.unique(texts, return_index=True, return_inverse=True)[1:]
+        rows = np.sort(first)
+        try:
+            return np.array(time_order(texts[rows].tolist()))[first.argsort().argsort()[places]]
+        except DateError as error:
+            durations = self._seconds(column, "INTERVAL")
+            if self._all_match(column, _DURATION) and np.isfinite(durations).all():
+                return durations
+            raise self.fault(
+                column,
+                rows[error.index],
+                f"holds {str(texts[rows[error.index]])!r}, which {error}. Use numbers, write dates "
+                "as 2024-01-31 14:30+01:00, or choose another column with task.position_column.",
+            ) from error
+
+    def clock_order(self, column: Column) -> np.ndarray | None:
+        """Return the times as runs of format 2 took them: with no offset, and no AM or PM."""
+        if not self.share_of_numbers(column):
+            for kind in ("TIMESTAMP", "INTERVAL"):
+                if np.isfinite(times := self._seconds(column, kind)).all():
+                    return times
+        return None
 
     def check_decimal_marks(self, columns: Sequence[Column]) -> None:
         """Refuse numbers such as 1,234 or 1.234 where the mark may be there to group thousands."""
@@ -166,6 +236,14 @@ class Table:
         (array,) = self._database.execute(query, parameters).fetchnumpy().values()
         return np.asarray(array)
 
+    def _all_match(self, column: Column, pattern: str) -> bool:
+        matches = f"coalesce(regexp_full_match({_text(column)}, ?), false)"
+        return bool(self._array(f"SELECT bool_and({matches}) FROM {_cells(column)}", pattern)[0])
+
+    def _seconds(self, column: Column, kind: str) -> np.ndarray:
+        time = f"epoch(TRY(TRY_CAST({_text(column)} AS {kind})))"
+        return self._array(f"SELECT coalesce({time}, 'nan') FROM {_cells(column)}")
+
     def _width(self, column: Column) -> int:
         widths = self._array(
             f"SELECT coalesce(len(v), 0) FROM (SELECT unnest({column.sql}) v FROM rows)"
@@ -196,21 +274,75 @@ class Table:
                 return f"{found[0]} in column {column.name}"
         return None
 
+    def _parse(self, query: str, file: Path, *parameters: Any) -> list[tuple[Any, ...]]:
+        """Run a query that reads a file. Only here is one of DuckDB's errors the file's fault."""
+        # DuckDB takes a name for a pattern.
+        name = glob.escape(file.absolute().as_posix())
+        try:
+            return self._database.execute(query, [name, *parameters]).fetchall()
+        except (duckdb.OutOfMemoryException, duckdb.ParserException, duckdb.CatalogException):
+            raise
+        except duckdb.Error as error:
+            if file == self.path:
+                raise damaged(file, error) from error
+            cause = first_line(error).split("Error: ", 1)[-1].replace(name, self.path.name)
+            # DuckDB counts only the lines that it was given, and often one too many.
+            cause = re.sub(r"at byte \d+ in (line|record/value)", "near line", cause)
+            raise MinrankError(f"{self.path} cannot be read as a table: {cause}") from error
+
     def _load_typed(self, source: str, file: Path, line_numbers: Sequence[int] | None) -> None:
-        self._database.execute(f"CREATE TABLE cells AS FROM {source}", [str(file)])
+        self._parse(f"CREATE TABLE cells AS FROM {source}", file)
         described = self._database.execute("DESCRIBE cells").fetchall()
-        self.columns = [Column(c[0], f"c{place}", c[1]) for place, c in enumerate(described, 1)]
+        self.columns = [
+            Column(unicodedata.normalize("NFC", name), f"c{place}", kind)
+            for place, (name, kind, *_) in enumerate(described, 1)
+        ]
         self._keep([f"#{place}" for place in range(1, len(described) + 1)], 0, line_numbers)
 
-    def _load_csv(self, file: Path, line_numbers: Sequence[int]) -> None:
+    def _load_json(self, text: str, file: Path) -> None:
+        lines = enumerate(text.split("\n"), 1)
+        line_numbers = _write(file, ((number, line) for number, line in lines if line.strip()))
+        records = f"(SELECT json_keys(json) AS keys FROM read_json_objects(?, {_LARGEST_RECORD}))"
+        ((fields, usual),) = self._parse(
+            f"WITH records AS MATERIALIZED {records} SELECT count(DISTINCT key), "
+            "count(*) / (SELECT count(*) FROM records) FROM (SELECT unnest(keys) AS key FROM records)",
+            file,
+        )
+        if not fields:
+            raise MinrankError(
+                f"{self.path} has no JSON records with named fields. Write a line such as "
+                '{"input_ids": [5, 8], "label": 1} for each sequence.'
+            )
+        # Only as far as the records need, so that a map within one stays a single column.
+        limits = (
+            f"map_inference_threshold={max(_MOST_KEYS, fields + 1)}, "
+            f"field_appearance_threshold={min(_RAREST_KEYS, usual / fields / 2)}"
+        )
+        source = f"read_json(?, {_JSON}, {_LARGEST_RECORD}, {limits})"
+        # In a JSON array, rows are counted and lines are not.
+        self._load_typed(source, file, line_numbers if re.match(r"\s*\{", text) else None)
+
+    def _load_csv(self, text: str, file: Path) -> None:
         """The header is the first row that is as full as most, so a title above it is passed over."""
         run = self._database.execute
-        sniffed = run(f"SELECT Delimiter, len(Columns) FROM sniff_csv(?, {_CSV})", [str(file)])
-        separator, width = sniffed.fetchall()[0]
+        start = re.match(rf"(.*\n){{0,{_LINES_TO_FIND_THE_SEPARATOR}}}+", text)
+        lines = enumerate(without_quotes(start[0] if start else "").split("\n"))
+        _write(sample := file.with_name("sample"), (line for line in lines if line[1].strip()))
+        ((separator, width),) = self._parse(
+            f"SELECT Delimiter, len(Columns) FROM sniff_csv(?, {_CSV})", sample
+        )
+        rows = Rows(self.path, text, separator)
+        line_numbers = _write(file, rows)
+        if rows.stray_rows:
+            self.revisions.add("quotes")
+            self.notes.append(
+                f"A quote in row {rows.stray_rows[0]} is taken as text, since it would join "
+                "several rows or columns into one cell."
+            )
         # Titles are read too: DuckDB finds only some, and rows would lose their numbers.
         types = {f"c{place}": "VARCHAR" for place in range(width + _SPARE_COLUMNS)}
         source = f"read_csv(?, {_CSV}, delim=?, columns={types}, auto_detect=false, parallel=false)"
-        run(f"CREATE TABLE cells AS FROM {source}", [str(file), separator])
+        self._parse(f"CREATE TABLE cells AS FROM {source}", file, separator)
         self._likely_mark = "comma" if separator == ";" else "point"
         top = run(f"FROM cells LIMIT {_ROWS_TO_FIND_THE_HEADER}").fetchall()
         # A table's index often has no name, so the first column is not counted.
@@ -223,7 +355,7 @@ class Table:
         usual = statistics.median_low(count for count in filled if count)
         header = next(index for index, count in enumerate(filled) if count >= usual)
         self.columns = [
-            Column((name or "").strip(), f"c{place}", "VARCHAR")
+            Column(unicodedata.normalize("NFC", (name or "").strip()), f"c{place}", "VARCHAR")
             for place, name in enumerate(top[header], 1)
         ]
         cells = [f"nullif(trim(#{place}), '')" for place in range(1, len(top[0]) + 1)]
@@ -258,65 +390,56 @@ class Table:
 
 @contextmanager
 def open_table(path: Path, kind: Format, encoding: str | None = None) -> Iterator[Table]:
+    """`encoding` is that of a CSV or of JSON. With None it is found from the file."""
+    if encoding and kind == "parquet":
+        raise MinrankError(f"task.encoding is for text, and {path} is Parquet. Remove it.")
     with (
         reading(path),
         tempfile.TemporaryDirectory() as folder,
         duckdb.connect(config={**_OFFLINE, "threads": 1, "temp_directory": folder}) as database,
     ):
-        database.execute("SET enable_progress_bar = false")
+        database.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
         database.execute(f"SET memory_limit = '{available_memory() // 2}B'")
-        table, file = Table(path, database), Path(folder, "table")
-        require_room(path, path.stat().st_size)
-        if kind == "parquet":
-            file.symlink_to(path.absolute())
-            table._load_typed("read_parquet(?, hive_partitioning=false)", file, None)
-        else:
-            _load_text(table, file)
-        yield table
+        table = Table(path, database)
+        require_room(path)
+        try:
+            if kind == "parquet":
+                table._load_typed("read_parquet(?, hive_partitioning=false)", path, None)
+            else:
+                _load_text(table, Decoder.of(path, encoding, "task."), Path(folder, "table"))
+            yield table
+        except duckdb.OutOfMemoryException as error:
+            raise too_large(path) from error
 
 
-def _load_text(table: Table, file: Path) -> None:
-    path = table.path
-    line_numbers, start = _copy_as_utf8(path, file)
+def _load_text(table: Table, decoder: Decoder, copy: Path) -> None:
+    with decoder.open(newline="") as file:
+        text = file.read().replace("\ufeff", "").replace("\x1a", "")
+    text = re.sub("\r+\n|\r", "\n", text).rstrip("\n") + "\n"
+    if text.isspace():
+        raise MinrankError(f"{table.path} is empty. Copy or save it again.")
+    table.notes += decoder.notes
+    table._decoder = decoder
+    if re.match(r"\s*\[?\s*\{", text) or ".json" in table.path.name.lower():
+        table._load_json(text, copy)
+    else:
+        table._load_csv(text, copy)
+
+
+def _write(copy: Path, rows: Iterable[tuple[int, str]]) -> list[int]:
+    """Write numbered rows in UTF-8 for DuckDB, and return their numbers."""
+    numbers = []
     try:
-        if re.match(r"\[?\s*\{", start) or ".json" in path.name.lower():
-            # In a JSON array, rows are counted and lines are not.
-            source = "read_json(?, sample_size=-1, records=true, maximum_object_size=268435456)"
-            table._load_typed(source, file, line_numbers if start[0] == "{" else None)
-        else:
-            table._load_csv(file, line_numbers)
-    except (duckdb.InvalidInputException, duckdb.BinderException) as error:
-        cause = first_line(error).split("Error: ", 1)[-1].replace(str(file), path.name)
-        # DuckDB counts only the lines that it was given, and often one too many.
-        cause = re.sub(r"at byte \d+ in (line|record/value)", "near line", cause)
-        raise MinrankError(f"{path} cannot be read as a table: {cause}") from error
-
-
-def _copy_as_utf8(path: Path, copy: Path) -> tuple[list[int], str]:
-    """Copy the lines that are not blank. Return their numbers, and how the text starts."""
-    data = path.read_bytes()
-    if data.startswith(b"\x1f\x8b"):
-        # The last four bytes give the unpacked size, modulo 4 GB.
-        require_room(path, int.from_bytes(data[-4:], "little"))
-        data = gzip.decompress(data)
-    plausible = charset_normalizer.from_bytes(
-        data, cp_isolation=_ENCODINGS, threshold=0.5, preemptive_behaviour=False
-    )
-    # They come best first, but UTF-8 with a few signs can rank under Windows-1252.
-    text = min(plausible, key=lambda match: match.encoding != "utf_8", default=None)
-    if text is None:
+        with copy.open("w", encoding="utf-8", newline="") as file:
+            for number, row in rows:
+                numbers.append(number)
+                file.write(row + "\n")
+    except OSError as error:
         raise MinrankError(
-            f"{path} is not a .npz, .safetensors, .pt or Parquet file, nor text in UTF-8, UTF-16 "
-            "or Windows-1252. Save a table as CSV or JSON Lines, in UTF-8."
-        )
-    unmarked = str(text).replace("\ufeff", "").replace("\x1a", "")
-    lines = re.sub("\r+\n|\r", "\n", unmarked).split("\n")
-    numbers = [number for number, line in enumerate(lines, 1) if line.strip()]
-    if not numbers:
-        raise MinrankError(f"{path} is empty. Copy or save it again.")
-    with copy.open("w", encoding="utf-8", newline="") as file:
-        file.writelines(lines[number - 1] + "\n" for number in numbers)
-    return numbers, "".join(lines[number - 1].strip() for number in numbers[:2])
+            f"Cannot write a working copy of the table to {copy}: {error.strerror}. Free some "
+            "space, or set TMPDIR to another folder."
+        ) from error
+    return numbers
 
 
 def _flat(column: Column) -> str:
@@ -332,11 +455,16 @@ def _text(column: Column) -> str:
     return "(v ->> '$')" if column.kind.startswith("JSON") else "v::VARCHAR"
 
 
-def _number(column: Column) -> str:
-    if not column.kind.startswith(("VARCHAR", "JSON")):
-        return "TRY_CAST(v AS DOUBLE)"
+def _digits(column: Column) -> str:
+    """Return a query for each value as a program would write it, if it is a number."""
     text = _text(column)
     if column.kind == "VARCHAR":  # Spreadsheets write decimal commas, and true minus signs.
         text = f"replace(replace({text}, ',', '.'), '\u2212', '-')"
-    truth = f"CASE lower({text}) WHEN 'true' THEN 1 WHEN 'false' THEN 0 END"
-    return f"coalesce(TRY_CAST({text} AS DOUBLE), {truth})"
+    return f"CASE lower({text}) WHEN 'true' THEN '1' WHEN 'false' THEN '0' ELSE {text} END"
+
+
+def _number(column: Column) -> str:
+    if not column.kind.startswith(("VARCHAR", "JSON")):
+        return "TRY_CAST(v AS DOUBLE)"
+    # DuckDB would take 1_11 for 111.
+    return f"TRY_CAST(replace({_digits(column)}, '_', '?') AS DOUBLE)"

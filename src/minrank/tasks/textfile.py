@@ -1,50 +1,66 @@
 """Reads a text file as people save it, a piece at a time."""
 
-import codecs
-import dataclasses
 import json
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
-from charset_normalizer import from_bytes
-
 from minrank.errors import MinrankError
+from minrank.limits import available_memory
+from minrank.tasks.arrays import reading
+from minrank.tasks.decoding import Decoder, is_gzipped, open_bytes, unpacked_size
 
-# Given more to choose from, the library takes Western text for other encodings.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _BLOCK = 2**16
 _SAVE_AGAIN = "Save it as plain text in UTF-8"
 _CONTAINERS = {
     b"%PDF-": "a PDF",
     b"{\\rtf": "rich text (RTF)",
     b"PK\x03\x04": "a zip archive or an office document",
-    b"\x1f\x8b": "compressed with gzip",
+    b"\x1f\x8b": "compressed twice",
+    b"\xfd7zXZ": "compressed with xz",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"PAR1\x15": "a Parquet table",
 }
 _CONTROLS = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")
 _MOST_CONTROLS = 0.01
 _JSON_LINES = (".jsonl", ".ndjson")
 _LONGEST_FIRST_RECORD = 2**24
+# A task holds a text as bytes, as two parts, and as 32-bit tokens.
+_GROWTH = 12
 
 
 @dataclass(frozen=True)
 class TextFile:
     """A file that is known to hold text. Its encoding and its line endings leave no trace."""
 
-    path: Path
-    encoding: str
+    decoder: Decoder
+    size: int
+    """Its bytes, once unpacked."""
     characters: int
     field: str | None = None
     """In a file of JSON records, the field that holds the text."""
-    notes: list[str] = dataclasses.field(default_factory=list, compare=False)
-    """Sentences for the user on how the file was read."""
-    revisions: list[str] = dataclasses.field(default_factory=list, compare=False)
-    """A word for each way in which runs of format 2 misread this file. They enter a run's id."""
+    was_misread: bool = False
+
+    @property
+    def path(self) -> Path:
+        return self.decoder.path
+
+    @property
+    def encoding(self) -> str:
+        return self.decoder.encoding
+
+    @property
+    def notes(self) -> list[str]:
+        """Sentences for the user on how the file was read."""
+        return self.decoder.notes
+
+    @property
+    def revisions(self) -> list[str]:
+        """A word for each way in which runs of format 2 misread this file. They enter a run's id."""
+        return ["encoding"] if self.was_misread else []
 
     @classmethod
     def open(
@@ -53,26 +69,19 @@ class TextFile:
         """Check a file from end to end.
 
         Args:
-            path: plain text, or JSON records, one on each line or all in one list.
+            path: plain text, or JSON records, one on each line or all in one list. It may be gzipped.
             encoding: its encoding. With None, the file is read whole to find that.
             field: the records' field that holds the text. By default `text`.
             prefix: what stands before the keys `encoding` and `text_field`, for messages.
         """
         path = path.expanduser()
-        try:
+        with reading(path, "Check the path."):
             _refuse_other_formats(path)
-            file = cls(path, _known(encoding, prefix) if encoding else _encoding(path, prefix), 0)
-            try:
-                if file._holds_records(field or "text"):
-                    file = replace(file, field=field or "text")
-                return replace(file, characters=file._count(prefix))
-            except UnicodeError as error:
-                raise MinrankError(
-                    f"Line {_first_bad_line(path, file.encoding)} of {path} is not {file.encoding}: "
-                    f"the file is cut short, binary or in another encoding. Check {prefix}encoding."
-                ) from error
-        except OSError as error:
-            raise MinrankError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+            size = _size(path)
+            file = cls(Decoder.of(path, encoding, prefix), size, 0)
+            if file._holds_records(field or "text"):
+                file = replace(file, field=field or "text")
+            return file._counted(prefix)
 
     def pieces(self, size: int = _BLOCK) -> Iterator[str]:
         """Yield about `size` characters at a time, broken before a space where there is one."""
@@ -91,7 +100,7 @@ class TextFile:
             yield rest
 
     def _blocks(self) -> Iterator[str]:
-        with self.path.open(encoding=self.encoding) as file:
+        with self.decoder.open() as file:
             if self.field is None:
                 yield from iter(lambda: file.read(_BLOCK), "")
                 return
@@ -109,21 +118,20 @@ class TextFile:
 
     def _holds_records(self, field: str) -> bool:
         """It does if its name says so, or if it starts with a record that has the field."""
-        if self.path.suffix.lower() in _JSON_LINES:
+        suffix = Path(self.path.name.lower().removesuffix(".gz")).suffix
+        if suffix in _JSON_LINES:
             return True
-        with self.path.open(encoding=self.encoding) as file:
+        with self.decoder.open() as file:
             start = _tidy(file.read(_LONGEST_FIRST_RECORD)).lstrip().removeprefix("[").lstrip()
         try:
             first, end = json.JSONDecoder().raw_decode(start)
         except (ValueError, RecursionError):
             return False
-        several = self.path.suffix.lower() == ".json" and start[end:].lstrip().startswith(
-            ("{", ",")
-        )
+        several = suffix == ".json" and start[end:].lstrip().startswith(("{", ","))
         return isinstance(first, dict) and (several or _text_of(first, field) is not None)
 
-    def _count(self, prefix: str) -> int:
-        characters, blank = 0, True
+    def _counted(self, prefix: str) -> "TextFile":
+        characters, blank, misread = 0, True, False
         try:
             for piece in self.pieces():
                 if "\0" in piece or len(_CONTROLS.findall(piece)) > 1 + _MOST_CONTROLS * len(piece):
@@ -133,13 +141,14 @@ class TextFile:
                     )
                 characters += len(piece)
                 blank = blank and not piece.strip()
+                misread = misread or self.decoder.was_misread(piece)
         except _NoSuchField as error:
             raise MinrankError(f"{error} Mend it, or name one with {prefix}text_field=.") from error
         if blank:
             raise MinrankError(
                 f"{self.path} is empty, or all white space. Give a file with text in it."
             )
-        return characters
+        return replace(self, characters=characters, was_misread=misread)
 
 
 def refuse_unused_field(field: str | None, files: Iterable[TextFile], prefix: str = "") -> None:
@@ -154,38 +163,25 @@ class _NoSuchField(MinrankError):
     pass
 
 
-def _encoding(path: Path, prefix: str) -> str:
-    plausible = from_bytes(
-        path.read_bytes(), cp_isolation=_ENCODINGS, threshold=0.5, preemptive_behaviour=False
-    )
-    # They come best first, but UTF-8 with a few mathematical signs can rank under Windows-1252.
-    found = min(plausible, key=lambda match: match.encoding != "utf_8", default=None)
-    if found is None:
+def _size(path: Path) -> int:
+    most = available_memory() // _GROWTH
+    size = unpacked_size(path, most)
+    if size > most and is_gzipped(path):
         raise MinrankError(
-            f"{path} is not UTF-8 (see line {_first_bad_line(path, 'utf-8')}), UTF-16, UTF-32 or "
-            "Windows-1252: it is binary, cut short, or in another encoding or a mix. "
-            f"{_SAVE_AGAIN}, or name its encoding, as in {prefix}encoding=cp1251."
+            f"{path} unpacks to over {most / 1e6:,.0f} MB, which is too much for the memory "
+            "available. Give a part of it."
         )
-    return codecs.lookup(found.encoding).name
-
-
-def _known(encoding: str, prefix: str) -> str:
-    try:
-        "a".encode(encoding)
-    except (LookupError, ValueError) as error:
-        raise MinrankError(
-            f"{prefix}encoding={encoding} is not a text encoding. Use one of Python's names, such "
-            "as utf-8, cp1251 or gbk."
-        ) from error
-    return codecs.lookup(encoding).name
+    return size
 
 
 def _refuse_other_formats(path: Path) -> None:
     if path.exists() and not path.is_file():
         what = "a folder" if path.is_dir() else "a pipe or a device"
         raise MinrankError(f"{path} is {what}. Give a text file.")
-    with path.open("rb") as file:
-        start = file.read(8)
+    with open_bytes(path) as file:
+        start = file.read(512)
+    if start[257:263] in (b"ustar\0", b"ustar "):
+        raise MinrankError(f"{path} is a tar archive, not plain text. Unpack it.")
     for magic, kind in _CONTAINERS.items():
         if start.startswith(magic):
             raise MinrankError(f"{path} is {kind}, not plain text. {_SAVE_AGAIN}.")
@@ -220,15 +216,3 @@ def _text_of(record: Any, field: str) -> str | None:
 def _tidy(text: str) -> str:
     """Drop the marks that joined files and DOS editors leave, and compose accents."""
     return unicodedata.normalize("NFC", text.replace("\ufeff", "").replace("\x1a", ""))
-
-
-def _first_bad_line(path: Path, encoding: str) -> int:
-    line = 1
-    # UTF-16 with no byte-order mark fails whatever `errors` says.
-    with suppress(UnicodeError), path.open(encoding=encoding, errors="replace") as file:
-        while block := file.read(_BLOCK):
-            good, bad, _ = block.partition("\ufffd")
-            line += good.count("\n")
-            if bad:
-                break
-    return line
