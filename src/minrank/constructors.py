@@ -1,11 +1,102 @@
-"""Reads a class's keys from its constructor, which is the only schema that it has."""
+"""How settings refer to a class: by its name, and by the keys that its constructor takes."""
 
 import inspect
+import pkgutil
+import re
+import sys
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any, get_type_hints
 
+import minrank
+
 MISSING = "???"
 """The default of an argument that has none, as OmegaConf writes it."""
+
+
+MIXER_NAMES = {
+    "SoftmaxMixer": "softmax",
+    "LinearMixer": "linear_qk",
+    "KernelMixer": "kernel",
+    "SketchMixer": "sketch",
+    "SlidingWindow": "window",
+    "RetNet": "retnet",
+    "Gla": "gla",
+    "Mamba2": "mamba2",
+    "DeltaNet": "deltanet",
+    "GatedDeltaNet": "gated_deltanet",
+    "Kda": "kda",
+}
+"""The name that is stored for each built-in mixer's class.
+
+With `minrank.__all__`, this translates every private path that a release stored. Both go by the
+class's name alone, so moving a class changes neither. Renaming one needs its old name kept.
+"""
+
+# conf/experiment names its classes, so this module's path is public.
+_CONSTRUCTIONS = "minrank.models.constructions"
+_OURS = re.compile(r"minrank(?:\.\w+)*[.:](\w+)")
+# What was given under a name that does not lead to it, and what that name led to at the time.
+_given: dict[str, tuple[object, object]] = {}
+
+
+def public_name(path: str) -> str:
+    """Return `minrank.NAME` for a public class, whichever module it was in when `path` was stored.
+
+    >>> public_name("minrank.models.sketch.Sketch"), public_name("mine.Sketch")
+    ('minrank.Sketch', 'mine.Sketch')
+    """
+    ours = _OURS.fullmatch(path)
+    return f"minrank.{ours[1]}" if ours and ours[1] in minrank.__all__ else path
+
+
+def mixer_name(mixer: str | type) -> str:
+    """Return a mixer as `model.mixers` stores it."""
+    path = name_of(mixer) if isinstance(mixer, type) else mixer
+    ours = _OURS.fullmatch(path)
+    return MIXER_NAMES.get(ours[1], path) if ours else path
+
+
+def name_of(definition: Callable[..., Any]) -> str:
+    """Return the name under which a class or a function is stored, and `resolve` finds it.
+
+    One that was made inside a function, or has been redefined since, is known to this process only.
+    """
+    name = public_name(f"{definition.__module__}.{definition.__qualname__}")
+    if (found := _imported(name)) is definition or name.startswith("minrank."):
+        _given.pop(name, None)
+    else:
+        _given[name] = definition, found
+    return name
+
+
+def resolve(name: str) -> object:
+    """Return what a name stands for, importing its module if need be."""
+    return _given[name][0] if is_unimportable(name) else pkgutil.resolve_name(public_name(name))
+
+
+def is_unimportable(name: str) -> bool:
+    """Whether the name stands for something that only this process was given."""
+    return name in _given and _imported(name) is _given[name][1]
+
+
+def is_at_hand(name: str) -> bool:
+    """Whether `resolve` would run none of a user's code."""
+    module = public_name(name).rpartition(".")[0]
+    known = module in sys.modules or is_unimportable(name) or _imported(name) is not None
+    return ":" not in name and (known or module == _CONSTRUCTIONS)
+
+
+def _imported(name: str) -> object:
+    parts = name.split(".")
+    for count in range(len(parts) - 1, 0, -1):
+        if found := sys.modules.get(".".join(parts[:count])):
+            with suppress(AttributeError):
+                for part in parts[count:]:
+                    found = inspect.getattr_static(found, part)
+                return found
+    return None
 
 
 @cache

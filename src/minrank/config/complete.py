@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveragi
 
 from minrank.config.build import callback_configs, model_class, task_revision
 from minrank.config.catalog import Settings, section
+from minrank.config.names import with_public_names
 from minrank.config.revisions import DERIVED
 from minrank.config.run_settings import (
     ADDED_KEYS,
@@ -66,6 +67,7 @@ def revised(spec: RunSettings, point: Point, memory: int) -> RunSettings:
 
 def draft(point: Point, hashes: Hashes) -> RunSettings:
     """Return the run but for its task's revision, and so without reading the data."""
+    point = with_public_names(point)
     model, task = _complete_model(point), _subclass(point, "task", Task)
     recipe = {
         "trainer.max_steps": task.max_steps,
@@ -98,6 +100,7 @@ def draft(point: Point, hashes: Hashes) -> RunSettings:
 
 
 def complete_task(point: Point, hashes: Hashes) -> TaskSettings:
+    point = with_public_names(point)
     task = _subclass(point, "task", Task)
     sizes = {
         key: check_value(key, default if point.get(key) is None else point[key], hint)

@@ -33,9 +33,11 @@ from minrank.config.catalog import (
 )
 from minrank.config.keys import check_sizes, refuse_unknown_keys
 from minrank.config.loader import Loader
+from minrank.config.names import built_in_choice
 from minrank.config.overrides import Axes, as_text, check_count, expand, read_overrides, with_value
 from minrank.config.plugin_launcher import Job, PluginLauncher
 from minrank.config.points import Composed
+from minrank.constructors import mixer_name, name_of
 from minrank.errors import MinrankError
 
 _CHOICES = (*GROUPS, CALLBACKS, "experiment")
@@ -98,11 +100,12 @@ class Composer:
         """Return every combination of Python values, laid over the configs that they choose."""
         _refuse_job_keys(list(given))
         check_sizes(given, multirun)
+        _refuse_namesakes(given)
         points: list[Settings] = []
         bases: dict[tuple[str, ...], list[Job]] = {}
         jobs: list[Job] = []
         for values in itertools.product(*given.values()):
-            chosen = dict(zip(given, values, strict=True))
+            chosen = {key: _named(key, value) for key, value in zip(given, values, strict=True)}
             if (lines := tuple(_choosing_lines(chosen))) not in bases:
                 self.first = self.compose(lines)
                 _refuse_job_features(self.first)
@@ -308,6 +311,28 @@ def _overlap(key: str, other: str) -> bool:
     return key.startswith(other) or other.startswith(key)
 
 
+def _named(key: str, value: Any) -> Any:
+    """A built-in class stands for its file in conf/."""
+    if key in ("model", "task") and isinstance(value, type):
+        return built_in_choice(key, name_of(value)) or value
+    if key == "model.mixers" and isinstance(value, list | tuple):
+        return [mixer_name(mixer) if isinstance(mixer, type) else mixer for mixer in value]
+    return value
+
+
+def _refuse_namesakes(given: Axes) -> None:
+    """A run stores the name of its class, and finds the class by it."""
+    named: dict[str, type] = {}
+    for key, values in given.items():
+        for value in values:
+            for cls in value if isinstance(value, list | tuple) else [value]:
+                if isinstance(cls, type) and named.setdefault(name_of(cls), cls) is not cls:
+                    raise MinrankError(
+                        f"{key} has two classes named {name_of(cls)}. Give each a __qualname__ "
+                        "of its own, or make their difference an argument."
+                    )
+
+
 def _choosing_lines(chosen: Settings) -> list[str]:
     """Return the overrides of a Python call that Hydra must compose."""
     lines = []
@@ -331,9 +356,7 @@ def _with_python_values(point: Settings, chosen: Settings) -> Settings:
     for group in GROUPS:
         if isinstance(cls := chosen.get(group), type):
             point = {k: v for k, v in point.items() if not k.startswith(prefix(group))}
-            point |= flatten(
-                group, cls.__name__, {"_target_": f"{cls.__module__}.{cls.__qualname__}"}
-            )
+            point |= flatten(group, cls.__name__, {"_target_": name_of(cls)})
     for key, value in chosen.items():
         if key in _CHOICES or (PLUGIN in point and key.startswith(prefix(LAUNCHER))):
             continue

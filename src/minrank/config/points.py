@@ -15,12 +15,12 @@ from minrank.config.catalog import (
     GROUPS,
     LAUNCHER,
     Settings,
-    choices,
     flatten,
     prefix,
     read_choice,
 )
 from minrank.config.loader import HYDRAS_FOLDERS, raw
+from minrank.config.names import built_in_choice
 from minrank.config.schema import unread_key
 from minrank.errors import MinrankError
 
@@ -149,7 +149,4 @@ def require_plugin(group: str, config: dict[str, Any]) -> None:
 
 def _name_of(group: str, target: object) -> str:
     """Name a group that a primary config spells out, as the file in conf/ for its class is named."""
-    for name in choices(group):
-        if target and read_choice(group, name).get(f"{group}._target_") == target:
-            return name
-    return str(target or "default").rpartition(".")[2]
+    return built_in_choice(group, str(target)) or str(target or "default").rpartition(".")[2]

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from minrank.config.catalog import Settings, flatten, section
+from minrank.config.names import with_public_names
 from minrank.errors import MinrankError
 from minrank.limits import Count, NonNegative, Share, Whole
 
@@ -19,6 +20,9 @@ SHA = "_sha256"
 
 CODE = "_code_"
 """The key, in a group, that holds the hash of the user's code which that group names."""
+
+CODE_GROUPS = {"model": "model", "task": "task", "optimizer": "optimizer", "trainer": "callback"}
+"""The groups that may name a user's code, and what that code is called."""
 
 TASK_SIZES = ("seq_len", "bits")
 """Top-level keys that are passed to the task."""
@@ -118,6 +122,7 @@ class RunSettings:
     @classmethod
     def from_flat(cls, settings: Settings) -> "RunSettings":
         """Read the form that `flat` gives, in which settings are stored."""
+        settings = with_public_names(settings)
         task, optimizer = (Choice.from_flat(settings, group) for group in ("task", "optimizer"))
         files = [key.removesuffix(SHA) for key in task.arguments if key.endswith(SHA)]
         hashes = {name: task.arguments.pop(name + SHA) for name in files}
@@ -186,6 +191,7 @@ def flat_task(task: TaskSettings) -> Settings:
 
 def deciding(settings: Settings) -> Settings:
     """Return the settings that decide a result. A file counts by its contents and not its place."""
+    settings = with_public_names(settings)
     return {k: v for k, v in settings.items() if k not in _NOT_IN_ID and k + SHA not in settings}
 
 

@@ -1,7 +1,6 @@
 """Checks settings against the typed constructor that they are meant for."""
 
 import math
-import pkgutil
 from collections.abc import Collection, Mapping
 from functools import cache
 from os import PathLike, fspath
@@ -10,7 +9,7 @@ from typing import Any, get_args
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from minrank.config.catalog import Settings, known_keys, prefix, section
-from minrank.constructors import MISSING, parameters
+from minrank.constructors import MISSING, parameters, resolve
 from minrank.errors import MinrankError, did_you_mean, first_line
 
 
@@ -19,7 +18,7 @@ def locate(group: str, target: object) -> type:
     if target is None:
         raise MinrankError(f"The chosen {group} has no _target_. Name its class in its YAML file.")
     try:
-        found = pkgutil.resolve_name(str(target))
+        found = resolve(str(target))
     except Exception as error:  # Importing a user's module can raise anything.
         raise MinrankError(
             f"Cannot import {target} for the {group} ({first_line(error)}). Check its _target_, "

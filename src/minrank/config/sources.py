@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from minrank.config.catalog import CALLBACKS, CONF, choices, known_keys, nest, read_choice
+from minrank.config.names import with_public_names
 from minrank.errors import MinrankError, first_line
 
 _HEADER = "# @package _global_"
@@ -96,6 +97,7 @@ def _from_stored_run(file: Path, stored: DictConfig) -> DictConfig:
     settings: Any = OmegaConf.to_container(stored).get("settings")  # type: ignore[union-attr]
     if not isinstance(settings, dict) or not all(group in settings for group in _NAMED_IN_ID):
         raise MinrankError(f"{file} is not a whole run's config. Repeat another run.")
+    settings = with_public_names(settings)
     # A run that set no data aside must not take its task's default share.
     settings["trainer.validation"] = settings.get("trainer.validation") or 0
     # These follow from the other keys, which the command may override.

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import torch
 
 from minrank.config.run_settings import RunSettings
+from minrank.constructors import is_unimportable
 
 _TRIAL_SECONDS = 60.0
 
@@ -33,7 +34,7 @@ def forker_for(specs: Sequence[RunSettings], device: torch.device) -> Forker | N
 def names_a_scripts_class(spec: RunSettings) -> bool:
     """Whether a run needs a class that another process could not import."""
     modules = (text.replace(":", ".").rpartition(".")[0] for text in _texts(spec.flat))
-    return any(
+    return any(map(is_unimportable, _texts(spec.flat))) or any(
         name == "__main__"
         or (name in sys.modules and not getattr(sys.modules[name], "__spec__", None))
         for name in modules

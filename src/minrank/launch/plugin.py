@@ -19,6 +19,7 @@ from filelock import FileLock
 
 from minrank.config.complete import Hashes, complete
 from minrank.errors import MinrankError
+from minrank.launch.forking import names_a_scripts_class
 from minrank.launch.launcher import Launcher
 from minrank.launch.local import Basic, Stacked
 from minrank.launch.plan import PlannedRun
@@ -43,10 +44,9 @@ class ThroughPlugin(Launcher):
         return int(gigabytes * 2**30) if isinstance(gigabytes, int | float) else available_memory()
 
     def check(self, runs: Sequence[PlannedRun]) -> None:
-        targets = {choice.target for run in runs for choice in (run.spec.model, run.spec.task)}
         if self.is_basic:
             Basic().check(runs)
-        elif any(target.startswith("__main__.") for target in targets):
+        elif any(names_a_scripts_class(run.spec) for run in runs):
             raise MinrankError(
                 f"A job of hydra/launcher={self.name} cannot import a class from a script or "
                 "notebook. Move it to a module."

@@ -1,13 +1,16 @@
 """The `out` folder of a command."""
 
 import itertools
+import json
 import os
 import threading
 import uuid
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +18,17 @@ from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
 from minrank.config.revisions import DERIVED, Current, outdated_key, subject, why_superseded
-from minrank.config.run_settings import RunSettings
+from minrank.config.run_settings import RunSettings, identifying
 from minrank.errors import MinrankError
 from minrank.limits import Positive
 from minrank.registry import KINDS
-from minrank.store.files import DamagedFile, read_json, remove_half_written, write_json
+from minrank.store.files import (
+    WRONG_CONTENTS,
+    DamagedFile,
+    read_json,
+    remove_half_written,
+    write_json,
+)
 from minrank.store.invocation import Invocation, current_invocation
 from minrank.store.run import Run, RunFolder, RunSoFar
 
@@ -58,7 +67,7 @@ _MANIFEST = TypeAdapter(_Manifest)
 
 @dataclass(frozen=True)
 class Superseded:
-    """A run, finished or not, that a later command would make differently from the same keys."""
+    """A run, finished or not, in whose place a command with the same keys takes another."""
 
     run: RunSoFar
     reason: str
@@ -212,36 +221,62 @@ class OutFolder:
         return _MANIFEST.validate_python(self.read_manifest()).commands
 
     def run(self, run_id: str) -> RunFolder:
-        return RunFolder(self.path / "runs" / run_id)
+        """A run that was stored under a class's private path keeps the id which that gave it."""
+        path = self.path / "runs" / run_id
+        if not path.exists():
+            path = self.path / "runs" / self._former_ids.get(run_id, run_id)
+        return RunFolder(path)
+
+    @cached_property
+    def _former_ids(self) -> dict[str, str]:
+        former = {}
+        folders = [RunFolder(self.path / "runs" / name) for name in self.run_ids()]
+        for folder in sorted(folders, key=lambda folder: folder.result.exists()):
+            with suppress(MinrankError):
+                self._refuse_links_in_run(folder)
+                former[folder.read_settings().run_id] = folder.path.name
+        return former
+
+    def _is_repeat(self, run: RunSoFar) -> bool:
+        """Whether a command finds another folder for these settings."""
+        with suppress(*WRONG_CONTENTS):
+            return self.run(RunSettings.from_flat(run.settings).run_id).path != run.folder
+        return False
 
     def run_ids(self) -> list[str]:
         return sorted(path.name for path in (self.path / "runs").glob("*/"))
 
     def read(self) -> StoredRuns:
         contents, current = StoredRuns(), self._current()
+        found: list[RunSoFar] = []
         for folder in map(self.run, self.run_ids()):
             try:
                 self._refuse_links_in_run(folder)
-                if run := folder.read_result_alone():
-                    found = RunSoFar.of(run)
+                if result := folder.read_result_alone():
+                    found.append(RunSoFar.of(result))
                 elif folder.config.exists() or folder.history.exists():
-                    spec = folder.read_settings()
-                    found = RunSoFar(folder.path, spec.flat)
-                else:
-                    continue
-                if key := outdated_key(found.settings, current):
-                    contents.superseded.append(Superseded(found, why_superseded(key)))
-                elif run:
-                    # Its measurements still hold, whatever became of its other files.
-                    contents.runs.append(run)
-                    damage = folder.damage(run, read_weights=self.follow_links)
-                    contents.damaged += [f"{error} {_MENDING}" for error in damage]
-                else:
-                    contents.pending[folder.path.name] = spec
+                    found.append(RunSoFar(folder.path, folder.read_settings().flat))
             except DamagedFile as error:
                 contents.damaged.append(f"{error} {_MENDING}")
             except MinrankError as error:
                 contents.damaged.append(str(error))
+        identities = [json.dumps(identifying(run.settings), sort_keys=True) for run in found]
+        counts = Counter(identities)
+        for run, identity in zip(found, identities, strict=True):
+            if key := outdated_key(run.settings, current):
+                contents.superseded.append(Superseded(run, why_superseded(key)))
+            elif counts[identity] > 1 and self._is_repeat(run):
+                contents.superseded.append(Superseded(run, "the same run is stored twice"))
+            elif run.result:
+                # Its measurements still hold, whatever became of its other files.
+                contents.runs.append(run.result)
+                try:
+                    damage = run.files.damage(run.result, read_weights=self.follow_links)
+                    contents.damaged += [f"{error} {_MENDING}" for error in damage]
+                except MinrankError as error:
+                    contents.damaged.append(str(error))
+            else:
+                contents.pending[run.run_id] = RunSettings.from_flat(run.settings)
         return contents
 
     def read_run(self, run_id: str) -> RunSoFar:

@@ -16,6 +16,7 @@ from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
 
 from minrank.config.catalog import Settings
+from minrank.config.names import with_public_names
 from minrank.config.run_settings import RunSettings
 from minrank.errors import first_line
 from minrank.store.checksums import (
@@ -263,7 +264,8 @@ class RunFolder:
     def write_result(self, run: Run) -> None:
         # A run that failed is tried again anyway, and may have left anything behind.
         files = [] if run.status == "failed" else [f for f in self.contents if f.exists()]
-        self._write_result(replace(run, checksums={f.name: checksum_of(f) for f in files}))
+        checksums = {file.name: checksum_of(file) for file in files}
+        self._write_result(replace(run, run_id=self.path.name, checksums=checksums))
 
     def _write_result(self, run: Run) -> None:
         contents = {k: v for k, v in asdict(run).items() if k != "folder"}
@@ -290,7 +292,8 @@ class RunFolder:
             raise DamagedFile(self.result, "it is not a run's result") from error
         if run.status == "ok" and run.rank > MOST_TRAINED_RANK:
             raise DamagedFile(self.result, f"its rank is over {MOST_TRAINED_RANK:,}")
-        return replace(run, criterion=criterion, bound=bound)
+        settings = with_public_names(run.settings)
+        return replace(run, settings=settings, criterion=criterion, bound=bound)
 
     def damage(self, run: Run, *, read_weights: bool = True) -> list[DamagedFile]:
         """Return what is wrong with the files beside a result.

@@ -1,6 +1,5 @@
 """A trained model, loaded for use."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from minrank.config.build import build_model, model_class
 from minrank.config.run_settings import RunSettings
+from minrank.constructors import is_at_hand
 from minrank.errors import MinrankError, first_line
 from minrank.models.base import Model
 from minrank.models.hybrid import Hybrid
@@ -116,8 +116,8 @@ def _check_targets(path: Path, spec: RunSettings) -> None:
 
 
 def _require_imported(path: Path, target: str) -> None:
-    module = target.rpartition(".")[0]
-    if ":" in target or not (module in sys.modules or module.startswith("minrank.models.")):
+    if not is_at_hand(target):
+        module = target.partition(".<locals>")[0].rpartition(".")[0]
         raise MinrankError(f"{path} holds a {target}. Import {module} first, if you trust it.")
 
 

@@ -52,16 +52,19 @@ def run_grid(
     folder, run_ids, collected = request.folder(), list[str](), list[Sweep]()
     relative: list[PlannedRun] = []
 
+    def stored_id(run: PlannedRun) -> str:
+        return folder.run(run.spec.run_id).path.name
+
     def train(batch: Sequence[Settings]) -> None:
         planned = runs if batch is points else _checked(Request.of(batch), runs)
-        run_ids.extend(run.spec.run_id for run in planned)
+        run_ids.extend(map(stored_id, planned))
         relative.extend(run for run in planned if run.is_relative)
         execution.train(planned)
 
     def finish() -> None:
         if relative:
             references = execution.results.references()
-            add_baselines(execution, [run for run in relative if run.spec.run_id in references])
+            add_baselines(execution, [run for run in relative if stored_id(run) in references])
         score_again(folder, run_ids)
         if request.comparison.tune:
             confirm(folder, run_ids)

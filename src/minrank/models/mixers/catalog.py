@@ -1,8 +1,8 @@
 """The mixers that `model.mixers` can name."""
 
-import pkgutil
 from contextlib import suppress
 
+from minrank.constructors import mixer_name, resolve
 from minrank.errors import MinrankError, did_you_mean
 from minrank.models.mixers.additive import Gla, Mamba2, RetNet
 from minrank.models.mixers.attention import LinearMixer, SoftmaxMixer
@@ -29,10 +29,10 @@ MIXERS: dict[str, type[Mixer]] = {
 
 def find_mixer(name: str | type[Mixer]) -> type[Mixer]:
     """Return a built-in mixer by its name, or a user's by its `module.Class`."""
-    found = MIXERS.get(name, name) if isinstance(name, str) else name
+    found = MIXERS.get(mixer_name(name), name) if isinstance(name, str) else name
     if isinstance(found, str) and "." in found:
         with suppress(ImportError, AttributeError, ValueError):
-            found = pkgutil.resolve_name(found)
+            found = resolve(found)
     if isinstance(found, type) and issubclass(found, Mixer):
         return found
     raise MinrankError(

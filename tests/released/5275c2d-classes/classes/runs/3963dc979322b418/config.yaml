@@ -1,0 +1,47 @@
+format: 2
+settings:
+  rank: 2
+  seed: 0
+  model: SoftmaxAttention
+  model._target_: minrank.models.attention.SoftmaxAttention
+  task: Retrieval
+  task._target_: minrank.tasks.retrieval.Retrieval
+  task.num_keys: 4
+  task.target_loss: 0.01
+  task.seed: 0
+  model.heads: 1
+  model.layers: 1
+  model.width: null
+  model.positions: null
+  model.readout: null
+  model.conv: null
+  model.fixed_values: false
+  model.causal: null
+  model.bias: null
+  model.init_scale: null
+  model.value_size: null
+  model.blocks: null
+  model.dropout: 0.0
+  model.attention: null
+  optimizer: adam
+  optimizer._target_: torch.optim.Adam
+  optimizer.betas:
+  - 0.9
+  - 0.999
+  optimizer.eps: 1.0e-08
+  optimizer.weight_decay: 0.0
+  optimizer.warmup_steps: 0
+  optimizer.lr: 0.3
+  optimizer.schedule: cosine
+  trainer.max_steps: 2
+  trainer.batch_size: 1
+  trainer.early_stop: true
+  trainer.eval_every: 50
+  trainer.gradient_clip: 0.0
+  trainer.accelerator: auto
+  trainer.checkpoint_seconds: 5.0
+  trainer.validation: null
+  trainer.start_from: null
+  trainer.precision: 32-true
+  trainer.accumulate_grad_batches: 1
+  trainer.callbacks: null

@@ -1,0 +1,43 @@
+format: 2
+settings:
+  rank: 2
+  seed: 0
+  model: Surrogate
+  model._target_: minrank.models.surrogate.Surrogate
+  task: FixedOperator
+  task._target_: minrank.tasks.fixed_operator.FixedOperator
+  seq_len: 8
+  task.true_rank: 4
+  task.dim: 4
+  task.noise: 0.1
+  task.spectrum: linear
+  task.values: gaussian
+  task.train_size: 64
+  task.held_out_size: 16
+  task.tolerance: 0.001
+  task.seed: 0
+  task.operator: psd
+  model.fixed_values: false
+  model.init_scale: 0.01
+  optimizer: adam
+  optimizer._target_: torch.optim.Adam
+  optimizer.betas:
+  - 0.9
+  - 0.999
+  optimizer.eps: 1.0e-08
+  optimizer.weight_decay: 0.0
+  optimizer.warmup_steps: 0
+  optimizer.lr: 0.01
+  optimizer.schedule: cosine
+  trainer.max_steps: 2
+  trainer.batch_size: 32
+  trainer.early_stop: true
+  trainer.eval_every: 50
+  trainer.gradient_clip: 0.0
+  trainer.accelerator: auto
+  trainer.checkpoint_seconds: 5.0
+  trainer.validation: null
+  trainer.start_from: null
+  trainer.precision: 32-true
+  trainer.accumulate_grad_batches: 1
+  trainer.callbacks: null

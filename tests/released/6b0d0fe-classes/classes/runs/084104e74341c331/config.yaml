@@ -1,0 +1,47 @@
+format: 1
+settings:
+  rank: 2
+  seed: 0
+  model: Sketch
+  model._target_: minrank.models.sketch.Sketch
+  task: Mqar
+  task._target_: minrank.tasks.mqar.Mqar
+  seq_len: 16
+  task.vocab_size: 32
+  task.pairs: 4
+  task.train_size: 64
+  task.held_out_size: 16
+  task.target_accuracy: 0.99
+  task.seed: 0
+  model.heads: 1
+  model.layers: 1
+  model.width: 4
+  model.positions: null
+  model.readout: null
+  model.conv: null
+  model.fixed_values: false
+  model.causal: null
+  model.bias: null
+  model.init_scale: null
+  model.features: learned
+  model.key_size: null
+  model.rolls: 1
+  model.channel_bits: 3
+  model.values: 2
+  model.normalise: false
+  optimizer: adam
+  optimizer._target_: torch.optim.Adam
+  optimizer.betas:
+  - 0.9
+  - 0.999
+  optimizer.eps: 1.0e-08
+  optimizer.weight_decay: 0.0
+  optimizer.lr: 0.01
+  optimizer.schedule: cosine
+  trainer.max_steps: 2
+  trainer.batch_size: 64
+  trainer.early_stop: true
+  trainer.eval_every: 50
+  trainer.gradient_clip: 0.0
+  trainer.accelerator: auto
+  trainer.checkpoint_seconds: 5.0

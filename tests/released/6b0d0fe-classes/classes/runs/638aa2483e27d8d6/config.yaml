@@ -1,0 +1,45 @@
+format: 1
+settings:
+  rank: 2
+  seed: 0
+  model: KernelAttention
+  model._target_: minrank.models.kernel.KernelAttention
+  task: MinIp
+  task._target_: minrank.tasks.min_ip.MinIp
+  seq_len: 3
+  bits: 3
+  task.inputs: auto
+  task.causal: false
+  task.draws: null
+  task.held_out: 0.1
+  task.target_accuracy: null
+  task.seed: 0
+  model.heads: 1
+  model.layers: 1
+  model.width: null
+  model.positions: null
+  model.readout: null
+  model.conv: null
+  model.fixed_values: false
+  model.causal: null
+  model.bias: null
+  model.init_scale: null
+  model.features: learned
+  model.key_size: null
+  model.rolls: 1
+  optimizer: adam
+  optimizer._target_: torch.optim.Adam
+  optimizer.betas:
+  - 0.9
+  - 0.999
+  optimizer.eps: 1.0e-08
+  optimizer.weight_decay: 0.0
+  optimizer.lr: 0.02
+  optimizer.schedule: cosine
+  trainer.max_steps: 2
+  trainer.batch_size: 256
+  trainer.early_stop: true
+  trainer.eval_every: 50
+  trainer.gradient_clip: 1.0
+  trainer.accelerator: auto
+  trainer.checkpoint_seconds: 5.0

@@ -1,0 +1,44 @@
+format: 1
+settings:
+  rank: 2
+  seed: 0
+  model: Block
+  model._target_: minrank.models.attention.Block
+  task: FileTask
+  task._target_: minrank.tasks.file.FileTask
+  task.path: /tmp/example/6b0d0fe-classes/data.npz
+  task.target_loss: null
+  task.tolerance: null
+  task.held_out: 0.2
+  task.targets: auto
+  task.per_sequence: null
+  task.mask: auto
+  task.causal: false
+  task.seed: 0
+  task.path_sha256: 3f0ab5fe153f990b242f0de86f1b711904a19d0562d7656642a030b33798a440
+  model.heads: 1
+  model.layers: 1
+  model.width: null
+  model.positions: null
+  model.readout: null
+  model.conv: null
+  model.fixed_values: false
+  model.causal: null
+  model.bias: null
+  model.init_scale: null
+  optimizer: adam
+  optimizer._target_: torch.optim.Adam
+  optimizer.betas:
+  - 0.9
+  - 0.999
+  optimizer.eps: 1.0e-08
+  optimizer.weight_decay: 0.0
+  optimizer.lr: 0.03
+  optimizer.schedule: cosine
+  trainer.max_steps: 2
+  trainer.batch_size: 32
+  trainer.early_stop: true
+  trainer.eval_every: 50
+  trainer.gradient_clip: 1.0
+  trainer.accelerator: auto
+  trainer.checkpoint_seconds: 5.0

@@ -1,0 +1,40 @@
+format: 1
+settings:
+  rank: 2
+  seed: 0
+  model: KernelAttention
+  model._target_: minrank.models.kernel.KernelAttention
+  task: Witness
+  task._target_: minrank.tasks.witness.Witness
+  seq_len: 3
+  bits: 8
+  task.causal: false
+  model.heads: 1
+  model.layers: 1
+  model.width: null
+  model.positions: null
+  model.readout: null
+  model.conv: null
+  model.fixed_values: false
+  model.causal: null
+  model.bias: null
+  model.init_scale: null
+  model.features: learned
+  model.key_size: null
+  model.rolls: 1
+  optimizer: adam
+  optimizer._target_: torch.optim.Adam
+  optimizer.betas:
+  - 0.9
+  - 0.999
+  optimizer.eps: 1.0e-08
+  optimizer.weight_decay: 0.0
+  optimizer.lr: 0.013
+  optimizer.schedule: cosine
+  trainer.max_steps: 2
+  trainer.batch_size: 256
+  trainer.early_stop: true
+  trainer.eval_every: 50
+  trainer.gradient_clip: 1.0
+  trainer.accelerator: auto
+  trainer.checkpoint_seconds: 5.0

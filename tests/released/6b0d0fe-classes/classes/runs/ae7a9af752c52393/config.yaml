@@ -1,0 +1,41 @@
+format: 1
+settings:
+  rank: 2
+  seed: 0
+  model: LanguageModel
+  model._target_: minrank.models.lm.LanguageModel
+  task: Text
+  task._target_: minrank.tasks.text.Text
+  seq_len: 8
+  task.path: null
+  task.corpus: markov_2
+  task.target_loss: null
+  task.tolerance: 0.02
+  task.held_out: 0.1
+  task.seed: 0
+  model.heads: 2
+  model.layers: 1
+  model.width: 4
+  model.positions: null
+  model.readout: null
+  model.conv: null
+  model.fixed_values: false
+  model.causal: true
+  model.bias: null
+  model.init_scale: null
+  optimizer: adam
+  optimizer._target_: torch.optim.Adam
+  optimizer.betas:
+  - 0.9
+  - 0.999
+  optimizer.eps: 1.0e-08
+  optimizer.weight_decay: 0.0
+  optimizer.lr: 0.008
+  optimizer.schedule: cosine
+  trainer.max_steps: 2
+  trainer.batch_size: 16
+  trainer.early_stop: true
+  trainer.eval_every: 50
+  trainer.gradient_clip: 1.0
+  trainer.accelerator: auto
+  trainer.checkpoint_seconds: 5.0

@@ -1,0 +1,41 @@
+format: 1
+settings:
+  rank: 2
+  seed: 0
+  model: LinearAttention
+  model._target_: minrank.models.attention.LinearAttention
+  task: Neighbour
+  task._target_: minrank.tasks.neighbour.Neighbour
+  seq_len: 8
+  task.dim: 3
+  task.target: farthest
+  task.train_size: 64
+  task.held_out_size: 16
+  task.target_loss: 0.05
+  task.seed: 0
+  model.heads: 1
+  model.layers: 1
+  model.width: null
+  model.positions: null
+  model.readout: null
+  model.conv: null
+  model.fixed_values: false
+  model.causal: null
+  model.bias: null
+  model.init_scale: null
+  optimizer: adam
+  optimizer._target_: torch.optim.Adam
+  optimizer.betas:
+  - 0.9
+  - 0.999
+  optimizer.eps: 1.0e-08
+  optimizer.weight_decay: 0.0
+  optimizer.lr: 0.1
+  optimizer.schedule: cosine
+  trainer.max_steps: 2
+  trainer.batch_size: 64
+  trainer.early_stop: true
+  trainer.eval_every: 50
+  trainer.gradient_clip: 0.0
+  trainer.accelerator: auto
+  trainer.checkpoint_seconds: 5.0

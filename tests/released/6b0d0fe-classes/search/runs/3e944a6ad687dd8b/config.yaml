@@ -1,0 +1,47 @@
+format: 1
+settings:
+  rank: 3
+  seed: 0
+  model: SoftmaxAttention
+  model._target_: minrank.models.attention.SoftmaxAttention
+  task: Teacher
+  task._target_: minrank.tasks.teacher.Teacher
+  seq_len: 4
+  task.true_rank: 2
+  task.dim: 3
+  task.noise: 0.1
+  task.spectrum: flat
+  task.values: gaussian
+  task.train_size: 64
+  task.held_out_size: 16
+  task.tolerance: 0.3
+  task.seed: 0
+  task.mixer: softmax
+  task.kernel_norm: 1.5
+  task.causal: false
+  model.heads: 1
+  model.layers: 1
+  model.width: null
+  model.positions: null
+  model.readout: null
+  model.conv: null
+  model.fixed_values: false
+  model.causal: null
+  model.bias: null
+  model.init_scale: null
+  optimizer: adam
+  optimizer._target_: torch.optim.Adam
+  optimizer.betas:
+  - 0.9
+  - 0.999
+  optimizer.eps: 1.0e-08
+  optimizer.weight_decay: 0.0
+  optimizer.lr: 0.05
+  optimizer.schedule: cosine
+  trainer.max_steps: 50
+  trainer.batch_size: 32
+  trainer.early_stop: true
+  trainer.eval_every: 50
+  trainer.gradient_clip: 0.0
+  trainer.accelerator: auto
+  trainer.checkpoint_seconds: 5.0
