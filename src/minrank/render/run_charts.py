@@ -41,7 +41,8 @@ def run_charts(run: RunSoFar) -> Charts:
 
     if not history and not (result and result.spectrum):
         return {}
-    charts: Charts = {"losses": partial(curves, "Losses", "loss", ["train_loss", "loss"])}
+    held_out = "scaled_loss" if history and "scaled_loss" in history[0] else "loss"
+    charts: Charts = {"losses": partial(curves, "Losses", "loss", ["train_loss", held_out])}
     if result and result.criterion and (metric := result.criterion["metric"]) != "loss":
         charts["criterion"] = partial(curves, "What decides the verdict", metric, [metric])
     if any(name in row for row in history for name in _KERNEL_RANKS):

@@ -41,7 +41,7 @@ _MOST_TIME_SAVING = 0.05
 _OUR_COLUMNS = {
     *("step", "format", "train_loss", "standard_error", "objective", "run_id", "model", "task"),
     *("rank", "seq_len", "bits", "seed", "status", "solved", "steps", "best_step", "cause"),
-    *("parameters", "state_size"),
+    *("parameters", "state_size", "scaled_loss"),
 }
 
 

@@ -29,8 +29,13 @@ def best_row(criterion: Criterion, history: History) -> dict[str, float]:
     sign = -1 if criterion.maximize else 1
     sound = [row for row in history if math.isfinite(row.get(criterion.metric, math.nan))]
     return min(
-        sound or history[:1], key=lambda row: (sign * row.get(criterion.metric, 0), row["loss"])
+        sound or history[:1], key=lambda row: (sign * row.get(criterion.metric, 0), _loss(row))
     )
+
+
+def _loss(row: dict[str, float]) -> float:
+    """The held-out loss that compares with train_loss. `loss` may weigh Y's columns by their units."""
+    return row.get("scaled_loss", row["loss"])
 
 
 def ending(
@@ -42,9 +47,9 @@ def ending(
     if not math.isfinite(last["loss"]) or not math.isfinite(last.get("train_loss", 0.0)):
         return "diverged", f"the loss was not finite by step {step}; try a lower optimizer.lr"
     if step >= spec.trainer.max_steps:
-        if last["loss"] > _BLOWN_UP * first["loss"] > 0:
+        if _loss(last) > _BLOWN_UP * _loss(first) > 0:
             return "diverged", (
-                f"the held-out loss grew from {first['loss']:.3g} to {last['loss']:.3g}; "
+                f"the held-out loss grew from {_loss(first):.3g} to {_loss(last):.3g}; "
                 "try a lower optimizer.lr"
             )
         return "ok", None
@@ -88,7 +93,7 @@ def _overfits(spec: RunSettings, criterion: Criterion, history: History) -> bool
         best["step"] <= since
         and len(recent) > 2
         and all(
-            row["loss"] > max((1 + _OVERFIT) * best["loss"], 2 * row.get("train_loss", math.inf))
+            _loss(row) > max((1 + _OVERFIT) * _loss(best), 2 * row.get("train_loss", math.inf))
             for row in recent
         )
     )
@@ -104,7 +109,7 @@ def _knows_by_heart(spec: RunSettings, criterion: Criterion, history: History) -
     since = min(history[-1]["step"] - spec.trainer.max_steps / 20, history[-3]["step"])
     earlier = [row for row in history if row["step"] <= since]
     recent = history[len(earlier) :]
-    if not earlier or any(r["loss"] <= _BY_HEART * r.get("train_loss", math.inf) for r in recent):
+    if not earlier or any(_loss(r) <= _BY_HEART * r.get("train_loss", math.inf) for r in recent):
         return False
     before, now = (best_row(criterion, rows)[criterion.metric] for rows in (earlier, history))
     return now <= before if criterion.maximize else now >= (1 - _FLAT) * before
