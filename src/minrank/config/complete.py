@@ -184,6 +184,7 @@ def _complete_callbacks(given: Any) -> Any:
 def _trainer_revision(trainer: TrainerSettings) -> str | None:
     callbacks = [locate("callback", config["_target_"]) for config in callback_configs(trainer)]
     corrected = {
+        "float16": trainer.precision == "16-true",
         "accumulation": trainer.accumulate_grad_batches > 1,
         "averaging": any(
             issubclass(cls, WeightAveraging | StochasticWeightAveraging) for cls in callbacks

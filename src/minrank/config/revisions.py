@@ -18,7 +18,9 @@ _SUBJECTS: dict[str, Callable[[str], bool]] = {
     f"optimizer.{CODE}": lambda key: key == "optimizer._target_",
     f"trainer.{CODE}": lambda key: key == "trainer.callbacks",
     "task.revision": lambda key: key.startswith("task.") or key in TASK_SIZES,
-    "trainer.revision": lambda key: key in ("trainer.callbacks", "trainer.accumulate_grad_batches"),
+    "trainer.revision": lambda key: (
+        key in ("trainer.callbacks", "trainer.accumulate_grad_batches", "trainer.precision")
+    ),
 }
 DERIVED = tuple(_SUBJECTS)
 

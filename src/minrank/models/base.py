@@ -155,7 +155,12 @@ class Model(LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         batch = as_split(batch)
-        return self.task.objective(predict(self, batch), batch, self.progress)
+        prediction = predict(self, batch)
+        if self.dtype == torch.float16:
+            # A sum of losses, or a power of an error, soon passes its largest number, 65,504.
+            prediction = prediction.float()
+            batch = {k: v.float() if v.is_floating_point() else v for k, v in batch.items()}
+        return self.task.objective(prediction, batch, self.progress)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         """Log the loss and the task's metrics, each as NAME and as val_NAME."""

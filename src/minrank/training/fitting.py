@@ -2,13 +2,13 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning import Trainer
-from lightning.pytorch.plugins import DoublePrecision, MixedPrecision, Precision
+from lightning import LightningModule, Trainer
+from lightning.pytorch.plugins import DoublePrecision, HalfPrecision, MixedPrecision, Precision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
@@ -33,6 +33,38 @@ def precision_plugin(precision: str, device: torch.device) -> Precision:
     return DoublePrecision() if precision == "64-true" else Precision()
 
 
+class Float16(HalfPrecision):
+    """Weights and activations in float16, and the optimizer's step and state in float32.
+
+    In float16 a squared gradient under 3e-8 is zero, and so is Adam's eps. Adam divides by their sum.
+    """
+
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **options: Any
+    ) -> Any:
+        def gradients() -> Any:
+            model.half()  # An optimizer may ask for them several times.
+            loss = closure()
+            model.float()
+            return loss
+
+        try:
+            return super().optimizer_step(optimizer, model, gradients, **options)
+        finally:
+            model.half()
+
+
+@contextmanager
+def as_optimized(model: LightningModule) -> Iterator[None]:
+    """An optimizer converts the state that it loads to the type of its weights."""
+    if not isinstance(model.trainer.precision_plugin, Float16):
+        yield
+        return
+    model.float()
+    yield
+    model.half()
+
+
 class _Trainer(Trainer):
     @property
     def received_sigterm(self) -> bool:
@@ -45,6 +77,10 @@ def trainer(device: torch.device, **options: Any) -> Iterator[Trainer]:
     logs = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
     levels = [log.level for log in logs]
     gpus = [device] if device.type == "cuda" else []
+    # Without an environment, Lightning takes a surrounding SLURM job for a distributed one.
+    plugins: list[Any] = [LightningEnvironment()]
+    if options.get("precision") == "16-true":
+        plugins.append(Float16(options.pop("precision")))
     with warnings.catch_warnings(), torch.random.fork_rng(gpus):
         warnings.filterwarnings("ignore", category=PossibleUserWarning)
         warnings.filterwarnings("ignore", module="lightning")
@@ -54,8 +90,7 @@ def trainer(device: torch.device, **options: Any) -> Iterator[Trainer]:
             yield _Trainer(
                 accelerator=device.type,
                 devices=[device.index] if gpus else 1,
-                # Otherwise Lightning takes a surrounding SLURM job for a distributed one.
-                plugins=[LightningEnvironment()],
+                plugins=plugins,
                 **(_QUIET | options),
             )
         finally:

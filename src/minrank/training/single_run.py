@@ -208,8 +208,9 @@ class _Follow(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run = self.run
-        for optimizer, state in zip(trainer.optimizers, run.optimizer_states, strict=False):
-            optimizer.load_state_dict(optimizer.state_dict() | state)
+        with fitting.as_optimized(pl_module):
+            for optimizer, state in zip(trainer.optimizers, run.optimizer_states, strict=False):
+                optimizer.load_state_dict(optimizer.state_dict() | state)
         for config, state in zip(trainer.lr_scheduler_configs, run.lr_schedulers, strict=False):
             config.scheduler.load_state_dict(state)
         if swa := weight_hooks.swa_of(trainer):

@@ -150,7 +150,8 @@ class RmsNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.to(torch.promote_types(x.dtype, torch.float32))
-        return x * ((x * x).mean(-1, keepdim=True) + _NORM_SLACK).rsqrt() * self.weight
+        normed = x * ((x * x).mean(-1, keepdim=True) + _NORM_SLACK).rsqrt()
+        return (normed * self.weight).to(self.weight.dtype)
 
 
 class Timescale(nn.Module):
