@@ -8,6 +8,7 @@ import os
 import random
 import re
 import unicodedata
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from zoneinfo import ZoneInfo
@@ -115,6 +116,16 @@ def test_what_pythons_csv_writes_is_read_back(separator, quoting):
     writer.writerows(rows)
     found = read(save(file.getvalue()))
     assert found.arrays["X"].ravel().tolist() == [row["word"] for row in rows]
+
+
+def test_quotes_in_neighbouring_rows_are_words_far_into_a_file():
+    rng = random.Random(0)
+    names = ["".join(rng.choices("abcdefgh", k=12)) for _ in range(2000)]
+    rows = [
+        {"sentence": names[i // 5], "word": '"' if i in (9004, 9005) else "a", "label": "NV"[i % 2]}
+        for i in range(10000)
+    ]
+    assert (read(save(bare(rows, "\t"))).arrays["X"] == '"').sum() == 2
 
 
 def test_a_letter_on_two_lines_with_a_comma_in_each_is_one_cell():
@@ -332,6 +343,20 @@ def test_composed_and_decomposed_accents_are_one(kind):
     assert task.units.token_names == [COMPOSED, "milk", "tea"]
     assert task.units.label_names == [COMPOSED, "other"]
     assert kind == "python" or "unicode" in task.revision
+
+
+def test_a_model_takes_either_form_whichever_it_stored():
+    x = np.random.default_rng(0).choice([COMPOSED, "cafz", "tea"], (40, 3))
+    run = minrank.train(
+        data=(x, x), model="block", rank=1, logger="csv", settings={"trainer.max_steps": 2}
+    )
+    model = minrank.load_model(run)
+    assert model([[DECOMPOSED] * 3]).equal(model([[COMPOSED] * 3]))
+    # Runs of format 2 stored names as they were written, and sorted those.
+    old = replace(model.units, token_names=[DECOMPOSED, "cafz", "tea"])
+    for word in COMPOSED, DECOMPOSED:
+        tokens = arrays.as_array("x", [[word, "cafz", "tea"]])
+        assert old.encode_tokens(tokens, None).tolist() == [[0, 1, 2]]
 
 
 def test_only_a_file_that_is_now_read_differently_gets_new_runs():

@@ -117,8 +117,8 @@ def require_room(path: Path) -> None:
             members = archive.infolist()
         size = sum(member.file_size for member in members)
     else:
-        size = unpacked_size(path, available // _GROWTH)
-    what = f"{path} holds at least {size / 1e6:,.0f} MB. Room for {_GROWTH} times that"
+        size = unpacked_size(path, available // _GROWTH, MAP_INSTEAD)
+    what = f"{path} holds {size / 1e6:,.0f} MB. Room for {_GROWTH} times that"
     require_memory(_GROWTH * size, available, what, MAP_INSTEAD)
 
 

@@ -90,7 +90,8 @@ def _suffixes(table: Table, split: Column | None) -> np.ndarray:
     """Return how the names of the arrays end that each row goes into."""
     if split is None:
         return np.full(len(table.row_numbers), "")
-    words, first, rows = np.unique(table.texts(split), return_index=True, return_inverse=True)
+    written = np.char.strip(table.texts(split))
+    words, first, rows = np.unique(written, return_index=True, return_inverse=True)
     for word, row in zip(words.tolist(), first, strict=True):
         if word.lower() not in _SUFFIXES:
             raise table.fault(split, row, f"holds {word!r}. Write train, validation or test.")

@@ -73,7 +73,7 @@ class Decoder:
             ) from error
 
 
-def is_gzipped(path: Path) -> bool:
+def _is_gzipped(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(2) == b"\x1f\x8b"
 
@@ -81,7 +81,7 @@ def is_gzipped(path: Path) -> bool:
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     try:
-        with gzip.open(path) if is_gzipped(path) else path.open("rb") as file:
+        with gzip.open(path) if _is_gzipped(path) else path.open("rb") as file:
             yield cast(IO[bytes], file)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise MinrankError(
@@ -89,17 +89,21 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         ) from error
 
 
-def unpacked_size(path: Path, most: int) -> int:
-    """Return the file's bytes once unpacked, or any count past `most`.
+def unpacked_size(path: Path, most: int, fix: str) -> int:
+    """Return the file's bytes once unpacked. A gzip that holds over `most` is refused.
 
     They are counted, since the size that gzip stores wraps at 4 GiB and covers only its last member.
     """
-    if not is_gzipped(path):
+    if not _is_gzipped(path):
         return path.stat().st_size
     size = 0
     with open_bytes(path) as file:
-        while size <= most and (block := file.read(_BLOCK)):
-            size += len(block)
+        while block := file.read(_BLOCK):
+            if (size := size + len(block)) > most:
+                raise MinrankError(
+                    f"{path} unpacks to over {most / 1e6:,.0f} MB, which is too much for the "
+                    f"memory available. {fix}"
+                )
     return size
 
 

@@ -71,6 +71,7 @@ class Rows:
         if last > end:
             lines = self._text[start:last].split("\n")
             widths = {line.count(self._separator) + 1 for line in lines}
+            self._seen |= _shapes(cells)
             if any(map(self._holds_rows, cells)) or widths == {self._width} != {len(cells)}:
                 self.stray_rows.append(number)
                 return self._cells(start, end)
@@ -112,7 +113,8 @@ class Rows:
         lines = [line for line in (f"{last}_{first}", *middle) if line.strip()]
         rows = [line.split(self._separator) for line in lines]
         alike = [self._likeness(row) for row in rows if len(row) > 1 and len(row) in self._widths]
-        return sum(map(bool, alike)) >= _MOST_LINES * len(rows) and sum(alike) > 1
+        lone_quotes = "_" in rows[0]
+        return sum(map(bool, alike)) >= _MOST_LINES * len(rows) and sum(alike) + lone_quotes > 1
 
     def _likeness(self, cells: list[str]) -> int:
         return len(self._seen & _shapes(cells))

@@ -15,7 +15,7 @@ from minrank.limits import Count, Positive, Seed, Share
 from minrank.signature import Signature, Split
 from minrank.tasks import corpora
 from minrank.tasks.base import Criterion, Task, position_mean
-from minrank.tasks.textfile import TextFile, refuse_unused_field
+from minrank.tasks.textfile import TextFile, refuse_unused_field, text_size
 
 _BYTES = 256
 _FEWEST_BLOCKS, _SEQUENCES_PER_BLOCK = 10, 8
@@ -145,7 +145,7 @@ class Text(Task):
     def memory(self) -> int:
         size = corpora.SIZE
         with suppress(OSError):
-            size = Path(self.path).stat().st_size if self.path else size
+            size = text_size(Path(self.path)) if self.path else size
         return _MEMORY_PER_BYTE * size
 
     @position_mean

@@ -11,7 +11,7 @@ from typing import IO, Any
 from minrank.errors import MinrankError
 from minrank.limits import available_memory
 from minrank.tasks.arrays import reading
-from minrank.tasks.decoding import Decoder, is_gzipped, open_bytes, unpacked_size
+from minrank.tasks.decoding import Decoder, open_bytes, unpacked_size
 
 _BLOCK = 2**16
 _SAVE_AGAIN = "Save it as plain text in UTF-8"
@@ -37,8 +37,6 @@ class TextFile:
     """A file that is known to hold text. Its encoding and its line endings leave no trace."""
 
     decoder: Decoder
-    size: int
-    """Its bytes, once unpacked."""
     characters: int
     field: str | None = None
     """In a file of JSON records, the field that holds the text."""
@@ -77,8 +75,8 @@ class TextFile:
         path = path.expanduser()
         with reading(path, "Check the path."):
             _refuse_other_formats(path)
-            size = _size(path)
-            file = cls(Decoder.of(path, encoding, prefix), size, 0)
+            text_size(path)
+            file = cls(Decoder.of(path, encoding, prefix), 0)
             if file._holds_records(field or "text"):
                 file = replace(file, field=field or "text")
             return file._counted(prefix)
@@ -159,19 +157,13 @@ def refuse_unused_field(field: str | None, files: Iterable[TextFile], prefix: st
         )
 
 
+def text_size(path: Path) -> int:
+    """Return the file's bytes once unpacked. A gzip that is too large is refused."""
+    return unpacked_size(path, available_memory() // _GROWTH, "Give a part of it.")
+
+
 class _NoSuchField(MinrankError):
     pass
-
-
-def _size(path: Path) -> int:
-    most = available_memory() // _GROWTH
-    size = unpacked_size(path, most)
-    if size > most and is_gzipped(path):
-        raise MinrankError(
-            f"{path} unpacks to over {most / 1e6:,.0f} MB, which is too much for the memory "
-            "available. Give a part of it."
-        )
-    return size
 
 
 def _refuse_other_formats(path: Path) -> None:

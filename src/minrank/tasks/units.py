@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from minrank.signature import IGNORED
+from minrank.tasks.spelling import composed
 
 # Directions with a smaller share of the variance hold only rounding error.
 _NULL_VARIANCE = 1e-10
@@ -75,7 +76,9 @@ class Units:
         """Number new inputs as the data were numbered, and warn of tokens that those never held."""
         given = np.asarray(tokens)
         known = np.asarray(self.token_ids if self.token_names is None else self.token_names)
-        places = np.searchsorted(known, given).clip(max=len(known) - 1)
+        # Runs of format 2 may hold decomposed accents, which sort elsewhere.
+        order = (known := composed(known)).argsort(kind="stable")
+        places = order[np.searchsorted(known, given, sorter=order).clip(max=len(known) - 1)]
         new = known[places] != given
         if (read := new if attended is None else new & attended.numpy()).any():
             warnings.warn(
