@@ -13,6 +13,7 @@ from minrank.features.search.bracket import Bracket
 from minrank.features.search.course import Course, Trial
 from minrank.features.search.descent import descend, make_safe, next_size_from_scratch
 from minrank.features.search.ladder import Ladder
+from minrank.features.search.tuning import tune
 from minrank.verdicts import statements as says
 from minrank.verdicts.judge import judge
 from minrank.verdicts.search import SearchFacts, judge_search
@@ -278,3 +279,16 @@ def test_an_answer_that_only_a_cut_reached_is_then_trained_from_scratch(works_fr
     assert f"rank 8 meets the target in {int(works_from == 8)} of 1" in verdict.sentence
     assert f"rank {works_from} meets the target in 1 of 1" in verdict.sentence
     assert len(later) <= 9
+
+
+@pytest.mark.parametrize(("linear", "positions"), [(0.1, "learned"), (1.5, None)])
+def test_a_reference_that_trails_the_linear_fit_keeps_its_positions(linear, positions):
+    course = Course(size_key="rank", sizes=[1, 2], seeds=1, fits={"linear": {"second": linear}})
+    tuning = tune(course, {"model.positions": "learned"}, False, lambda _: 2)
+    for trial in next(tuning):
+        scores = np.full((2, 10), 1.1 if trial.changes else 1.0)
+        fields = {"settings": trial.changes, "sees_order": bool(trial.changes)}
+        course.add(trial, *scored_run(2, 0, *scores, **fields))
+    with pytest.raises(StopIteration) as stop:
+        next(tuning)
+    assert dict(stop.value.value.changes).get("model.positions") == positions

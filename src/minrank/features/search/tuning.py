@@ -40,8 +40,14 @@ def tune(
 
 
 def _simplest_of_the_best(course: Course, trials: Sequence[Trial]) -> Trial:
-    """A change to the user's model must gain more than the tolerance."""
+    """A change to the user's model must gain more than the tolerance.
+
+    A model that trails the linear fit may lack the order of the positions, and so keeps it.
+    """
     sound, evidence = course.best_first(trials), course.evidence(trials)
     losses = {t: evidence.sign * evidence.value(course.runs[t], "second") for t in sound}
+    linear = course.fits.get("linear")
+    if sound and linear and losses[sound[0]] > evidence.sign * linear["second"] + evidence.slack:
+        sound = [trial for trial in sound if course.runs[trial].sees_order] or sound
     good = [t for t in sound if losses[t] <= losses[sound[0]] + evidence.slack]
     return min(good, key=lambda trial: len(trial.changes), default=trials[0])
