@@ -46,9 +46,11 @@ if __name__ == "__main__":
         started = time.perf_counter()
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
             try:
-                address = re.search(r"http\S+", server.stdout.readline())[0]
+                address, token = re.search(
+                    r"(http\S+)(\?token=\S+)", server.stdout.readline()
+                ).groups()
                 for name, path, shown in (
-                    ("start and list", "", "#entries a"),
+                    ("start and list", token, "#entries a"),
                     ("open the sweep", "results?in=sweep", "#runs a"),
                 ):
                     page.goto(address + path)

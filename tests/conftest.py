@@ -66,7 +66,7 @@ def cli(capsys):
 @pytest.fixture(scope="module")
 def address(root):
     """A dashboard over the folder of the module's own `root` fixture."""
-    process = start("dashboard", root, "port=0")
+    process = start("dashboard", root, "port=0", env=os.environ | {"MINRANK_TOKEN": "secret"})
     yield re.search(r"http://127\.0\.0\.1:\d+/", process.stdout.readline())[0]
     process.terminate()
     assert "Traceback" not in process.communicate()[0]
@@ -94,7 +94,8 @@ def page(browser, address):
     page.on(
         "request", lambda r: r.url.startswith((address, "data:", "file:")) or faults.append(r.url)
     )
-    page.goto(address)
+    page.goto(f"{address}?token=secret")
+    assert page.url == address
     yield page
     page.close()
     assert faults == []

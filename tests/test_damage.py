@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from dashboard_client import dashboard
 from helpers import attention_data, rows, sweep
 
 import minrank
-from minrank.dashboard.app import make_app
 from minrank.registry import KINDS, open_results
 from minrank.render.page import Page
 from minrank.render.results import Results
@@ -184,6 +184,6 @@ def test_a_link_does_not_make_a_sweep_damaged(original, cli):
     (second / "checkpoint.pt").rename("elsewhere.pt")
     (second / "checkpoint.pt").symlink_to(Path("elsewhere.pt").absolute())
     assert (cli("report", "out")[0], len(rows())) == (0, 2)
-    client = make_app(Path()).test_client()
+    client = dashboard()
     assert "state finished" in client.get("/").text
     assert len(client.get("/export/runs.csv?in=out").text.splitlines()) == 3

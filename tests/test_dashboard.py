@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from dashboard_client import TOKEN, dashboard, signed_in
 from helpers import attention_data, sweep
 from playwright.sync_api import expect
 
@@ -101,16 +102,16 @@ def test_a_report_draws_with_no_server(page, root):
 
 
 def test_charts_asked_for_at_once_do_not_mix(root):
-    app = make_app(root)
+    app = make_app(root, TOKEN)
     paths = [f"/export/{name}_1.json?in=lengths" for name in ("rank_curve", "training_curves")] * 20
     with ThreadPoolExecutor(4) as pool:
-        assert len(set(pool.map(lambda path: app.test_client().get(path).text, paths))) == 2
+        assert len(set(pool.map(lambda path: signed_in(app).get(path).text, paths))) == 2
 
 
 @pytest.mark.parametrize("value", [None, "text", [1], {}])
 def test_no_damaged_field_hides_the_other_runs(root, value):
     shutil.copytree(root / "stored/sweep", "sweep")
-    file, client = next(Path("sweep").rglob("result.json")), make_app(Path()).test_client()
+    file, client = next(Path("sweep").rglob("result.json")), dashboard()
     stored = json.loads(file.read_text())
     for key in stored:
         file.write_text(json.dumps(stored | {key: value}))
@@ -120,7 +121,7 @@ def test_no_damaged_field_hides_the_other_runs(root, value):
 
 def test_pages_follow_the_files_and_read_unchanged_ones_once(root, monkeypatch):
     shutil.copytree(root / "lengths", "sweep")
-    client, readings, read = make_app(Path()).test_client(), [], OutFolder.read
+    client, readings, read = dashboard(), [], OutFolder.read
     monkeypatch.setattr(OutFolder, "read", lambda folder: readings.append(folder) or read(folder))
 
     def listed():
@@ -143,14 +144,14 @@ def test_pages_follow_the_files_and_read_unchanged_ones_once(root, monkeypatch):
 
 
 def test_a_running_sweep_is_marked(root):
-    client = make_app(root).test_client()
+    client = dashboard(root)
     assert "state running" not in client.get("/").text
     with OutFolder(root / "lengths").locked(print):
         assert client.get("/").text.count("state running") == 1
 
 
 def test_nothing_outside_the_folder_is_served(root):
-    client = make_app(root).test_client()
+    client = dashboard(root)
     for name in ("../outside", str(root.parent / "outside"), "link", "lengths/../../outside", "\0"):
         for route in ("/results", "/report", "/compare", "/export/runs.csv"):
             assert client.get(route, query_string={"in": name}).status_code == 404
@@ -160,11 +161,11 @@ def test_nothing_outside_the_folder_is_served(root):
     shutil.copytree(root / "lengths", "copy")
     Path("copy/report.html").unlink()
     Path("copy/report.html").symlink_to(root.parent / "outside/report.html")
-    assert make_app(Path()).test_client().get("/report?in=copy").status_code == 404
+    assert dashboard().get("/report?in=copy").status_code == 404
 
 
 def test_exports(root, cli):
-    client = make_app(root).test_client()
+    client = dashboard(root)
     for kind, magic in (("pdf", b"%PDF"), ("svg", b"<svg"), ("png", b"\x89PNG")):
         assert client.get(f"/export/heat_map_seq_len_1.{kind}?in=lengths").data.startswith(magic)
     table = list(csv.DictReader(io.StringIO(client.get("/export/ranks.csv?in=lengths").text)))

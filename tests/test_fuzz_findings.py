@@ -11,8 +11,8 @@ from unittest.mock import Mock
 
 import pytest
 import yaml
+from dashboard_client import dashboard
 
-from minrank.dashboard.app import make_app
 from minrank.theory import checker
 from minrank.theory.barrier import quadratic_rank
 
@@ -34,9 +34,7 @@ def changed(file, place, value):
 
 
 def browse(*pages):
-    app = make_app(Path())
-    app.testing = True
-    return [app.test_client().get(page).text for page in pages]
+    return [dashboard().get(page).text for page in pages]
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,9 @@
 from functools import partial
 from pathlib import Path
 
+from dashboard_client import dashboard
+
 from minrank import registry
-from minrank.dashboard.app import make_app
 from minrank.render.charts import Figure, figure
 from minrank.render.results import Results
 from minrank.store.files import write_json
@@ -31,7 +32,7 @@ def test_a_new_kind_reaches_report_and_the_dashboard(cli, monkeypatch):
     code, printed, _ = cli("report", "out", "export=csv")
     assert (code, printed.splitlines()[0]) == (0, "Rebuilt the squares.")
     assert "3,9" in Path("out/tables/squares.csv").read_text()
-    client = make_app(Path()).test_client()
+    client = dashboard()
     for page in ("/", "/results?in=out"):
         assert "Nine is a square." in client.get(page).text
     assert client.get("/export/curve.json?in=out").json["title"]["text"] == "Squares"

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import tiny_models as tiny
 import torch
+from dashboard_client import dashboard
 from helpers import rows, summary
 from wandb_server import Server
 
 import minrank
-from minrank.dashboard.app import make_app
 from minrank.features.audit.losses import Loss
 from minrank.features.audit.shrink import distillation, fit, keys, latents, stages
 from minrank.features.audit.shrink.scores import Scores
@@ -77,7 +77,7 @@ def test_the_report_has_losses_baselines_sizes_and_speeds(cli, share, chart):
     assert cli("report", "out", "export=svg,tex")[0] == 0
     assert [path.read_bytes() for path in derived] == before
     assert {path.stem for path in Path("out/figures").iterdir()} >= {"loss", chart}
-    client = make_app(Path()).test_client()
+    client = dashboard()
     for page in ("/", "/results?in=out"):
         assert "keeps 50% of its cache" in client.get(page).text
 

@@ -135,11 +135,11 @@ def _load_tensors(file: Path, original: Path) -> None:
 
 def _browse(file: Path, rng: Random) -> None:
     """Open each page of the dashboard, then one chart and one table."""
-    app = make_app(_COPY.parent)
+    app = make_app(_COPY.parent, "fuzz")
     app.testing = True  # Flask then lets exceptions through.
     client, run = app.test_client(), file.parent.name
-    for page in ("/", "/results?in=copy", "/compare?in=copy", f"/run?in=copy&run={run}"):
-        client.get(page)
+    for page in ("/?token=fuzz", "/results?in=copy", "/compare?in=copy", f"/run?in=copy&run={run}"):
+        assert client.get(page).status_code != 401
 
     def export(query: str, kind: str, names: Callable[[], dict[str, Any]]) -> None:
         with contextlib.suppress(MinrankError):

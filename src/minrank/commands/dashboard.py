@@ -3,6 +3,8 @@
 Browse every sweep, search and audit under DIR (by default outputs) on a local page. It needs no
 network and listens only on 127.0.0.1. From a cluster: ssh -L 8765:127.0.0.1:8765 HOST
 
+Open the address that it prints, which holds a token. MINRANK_TOKEN sets that token, for scripts.
+
 keys:
   port=8765   0 takes any free port
 
@@ -11,11 +13,14 @@ example:
 """
 
 import logging
+import os
+import secrets
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import urlencode
 
 from pydantic import Field
 from werkzeug.serving import make_server
@@ -46,7 +51,8 @@ def main(arguments: Sequence[str]) -> int:
             "There is no outputs folder here. Go to where you ran minrank, or name the folder of "
             "your results: minrank dashboard DIR"
         )
-    app = make_app(root)
+    token = os.environ.get("MINRANK_TOKEN") or secrets.token_hex(24)
+    app = make_app(root, token)
     try:
         listener = socket.create_server((_HOST, port))
     except OSError as error:
@@ -54,8 +60,10 @@ def main(arguments: Sequence[str]) -> int:
             f"Port {port} is in use or not allowed. Choose another with port=N."
         ) from error
     vega.prefetch()
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    # It logs each address, and the whole line of a malformed request, which may hold the token.
+    logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
     with listener:
-        print(f"Showing {root} at http://{_HOST}:{listener.getsockname()[1]}/ (Ctrl-C stops it)")
+        address = f"http://{_HOST}:{listener.getsockname()[1]}/?{urlencode({'token': token})}"
+        print(f"Showing {root} at {address} (Ctrl-C stops it)")
         make_server(_HOST, port, app, threaded=True, fd=listener.fileno()).serve_forever()
     return 0

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any, get_args
 
 from flask import Flask, Response, jsonify, request, url_for
+from werkzeug.exceptions import Unauthorized
 from werkzeug.utils import secure_filename
 
+from minrank.dashboard.access import require_token
 from minrank.dashboard.directory import ResultsDirectory
 from minrank.dashboard.lists import Asked, list_entries
 from minrank.dashboard.pages import Pages, Shown
@@ -33,10 +35,11 @@ _MOST_ROWS = 200
 _drawing = threading.Lock()
 
 
-def make_app(root: Path) -> Flask:
+def make_app(root: Path, token: str) -> Flask:
     directory, watcher, app = ResultsDirectory(root), Watcher(), Flask(__name__)
     # Otherwise a web page could reach the dashboard by pointing its own name at loopback.
     app.config["TRUSTED_HOSTS"] = ["127.0.0.1", "localhost"]
+    require_token(app, token)
 
     def shown(page: str) -> Shown:
         pages = Pages(directory, watcher, request.args.getlist("in"), _asked())
@@ -108,6 +111,11 @@ def make_app(root: Path) -> Flask:
     @app.errorhandler(MinrankError)
     def refuse(error: MinrankError) -> tuple[str, int]:
         return _render("error.html", title="Not available", message=str(error)), 404
+
+    @app.errorhandler(Unauthorized)
+    def ask_for_token(_: Unauthorized) -> tuple[str, int]:
+        message = "Open the address that `minrank dashboard` printed, with its ?token=."
+        return _render("error.html", title="The token is missing or wrong", message=message), 401
 
     @app.after_request
     def confine(response: Response) -> Response:
