@@ -9,8 +9,9 @@ A cache layer holds tensors of shape (batch, 1, tokens, numbers), with all heads
 In shapes, b is the batch, n the new tokens, m the cached and new tokens, and d a head's full size.
 """
 
+import functools
 from collections.abc import Callable
-from functools import partial
+from copy import deepcopy
 from itertools import accumulate
 from typing import Any
 
@@ -18,6 +19,11 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn.functional import dropout, pad, scaled_dot_product_attention
+
+_NO_POSITIONS = (
+    "This cache was built or cut by hand, so the positions of its tokens are unknown. Pass the one "
+    "that the model returned, and change it by its own methods, such as crop."
+)
 
 
 class ShrunkAttention(nn.Module):
@@ -40,7 +46,7 @@ class ShrunkAttention(nn.Module):
             # Gemma 3 rotates its local and its global layers at different rates.
             by_type = config.model_type.endswith("gemma3_text")
             options = {"layer_type": original.layer_type} if by_type else {}
-            self.angles = partial(rotary, **options)
+            self.angles = functools.partial(rotary, **options)
 
     def forward(
         self,
@@ -204,31 +210,46 @@ class LatentAttention(ShrunkAttention):
         self.key_up = nn.Linear(latent, joined)
         self.value = nn.Linear(latent if self.both else self.width, joined)
         self.output = nn.Linear(self.heads * self.size, self.width)
+        # Layers of one type rotate alike, so the first of them keeps the positions for all.
+        types = getattr(self.config, "layer_types", None)
+        self.first_alike = types.index(types[self.layer_idx]) if types else 0
+        rope = str(getattr(getattr(model.base_model, "rotary_emb", None), "rope_type", ""))
+        self.rotation_changes = "dynamic" in rope or "longrope" in rope
 
     def mix(
         self, x: Tensor, mask: Tensor | None, cache: Any, angles: Any, positions: Any
     ) -> tuple[Tensor, Tensor | None]:
-        # A static cache counts in a tensor that it changes in place, so this takes a copy.
-        past = 0 if cache is None else cache.get_seq_length(self.layer_idx) + 0
-        latent = self._latent(x)
+        latent, key_angles = self._latent(x), angles
+        if self.angles is not None and cache is not None:
+            key_angles = self._cached_angles(x, cache, angles, positions)
         latent, values = self.remember(
             cache, latent, latent[..., :0] if self.both else self.value(x)
         )
         queries = self.by_head(self.query(x), self.q_norm)
-        n, m = x.shape[1], latent.shape[1]
         keys = None
         if self.angles is not None:
+            if cache is not None and key_angles[0].shape[:2] != latent.shape[:2]:
+                raise ValueError(_NO_POSITIONS)
             queries = rotate(queries, *angles)
-            if m > n:
-                angles = self.angles(x, cached_positions(positions, mask, past, m))
-            keys = rotate(self.by_head(self.key_up(latent)), *angles)
-        if n == 1 and not self.training:
+            keys = rotate(self.by_head(self.key_up(latent)), *key_angles)
+        if x.shape[1] == 1 and not self.training:
             mixed, weights = self._attend_in_place(queries, keys, latent, values, mask)
             return mixed.flatten(1)[:, None], weights
         keys = self.by_head(self.key_up(latent)) if keys is None else keys
         values = self.by_head(self.value(latent) if self.both else values)
         mixed, found = self.attend(queries, keys, values, mask)
         return mixed.transpose(1, 2).flatten(2), found
+
+    def _cached_angles(self, x: Tensor, cache: Any, angles: Any, positions: Tensor) -> Any:
+        """Return the rotation that each cached and new token had when it came in."""
+        assert self.angles is not None
+        if self.layer_idx == self.first_alike:
+            # Where the rotation changes with the length, a position does not tell it.
+            new = torch.cat(angles, -1) if self.rotation_changes else positions[..., None]
+            kept = remember_positions(cache, self.layer_idx, new.expand(len(x), -1, -1))
+            cache.layers[self.layer_idx].seen = kept
+        kept = cache.layers[self.first_alike].seen.to(x.device)
+        return kept.chunk(2, -1) if self.rotation_changes else self.angles(x, kept[..., 0])
 
     def _latent(self, x: Tensor) -> Tensor:
         if self.k_norm is None:
@@ -277,23 +298,64 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return turned if size == x.shape[-1] else torch.cat([turned, x[..., size:]], -1)
 
 
-def cached_positions(new: Tensor, mask: Tensor | None, past: Tensor | int, m: int) -> Tensor:
-    """Return the position of each of a cache's m slots, counting back from the `new` positions.
+class WithPositions:
+    """Mixed into a layer of a cache, it keeps `positions`: a second layer, with the same slots.
 
-    `generate` gives padding no position, and a plain forward pass gives it one. The newest
-    position tells which was done: in the second case it equals the number of tokens before it.
+    They stay out of the layer's own tensors, whose dtype could not hold them. So all that reorders
+    or cuts those tensors has to be passed on.
     """
-    n, slots = new.shape[1], torch.arange(m, device=new.device)
-    # A sliding window has dropped old tokens, and a static cache has empty slots at its end.
-    first = torch.as_tensor(past, device=new.device).clamp(max=m - n)
-    newest = new.amax(1, keepdim=True)
-    positions = newest - (first + n - 1 - slots)
-    if mask is not None:
-        seen = (mask if mask.dtype == torch.bool else mask == 0)[:, 0].any(1)
-        later = seen.sum(1, keepdim=True) - seen.cumsum(1)
-        positions = torch.where(newest == past + n - 1, positions, newest - later)
-    positions = positions.index_copy(1, first + slots[:n], new.expand(len(positions), n))
-    return positions.clamp(min=0).minimum(newest)
+
+    positions: Any
+
+    def _on_both(self, name: str, *arguments: Any, **options: Any) -> None:
+        getattr(super(), name)(*arguments, **options)
+        getattr(self.positions, name)(*arguments, **options)
+
+    def reset(self) -> None:
+        self._on_both("reset")
+
+    def crop(self, *arguments: Any, **options: Any) -> None:
+        self._on_both("crop", *arguments, **options)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self._on_both("reorder_cache", beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._on_both("batch_repeat_interleave", repeats)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self._on_both("batch_select_indices", indices)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank_layer, (type(self).__bases__[1],), vars(self)
+
+
+@functools.cache
+def _with_positions(stock: type) -> Any:
+    return type(stock.__name__, (WithPositions, stock), {"_layer_type": None})
+
+
+def _blank_layer(stock: type) -> Any:
+    return object.__new__(_with_positions(stock))
+
+
+def remember_positions(cache: Any, index: int, new: Tensor) -> Tensor:
+    """(b, n, numbers) -> (b, m, numbers), slot by slot as layer `index` is about to give latents."""
+    while len(cache.layers) <= index:
+        cache.layers.append(cache.layer_class_to_replicate())
+    layer = cache.layers[index]
+    if not isinstance(layer, WithPositions):
+        if layer.get_seq_length():
+            raise ValueError(_NO_POSITIONS)
+        # A quantised layer would round them.
+        exact = not hasattr(layer, "nbits")
+        stock, layer = layer, _blank_layer(type(layer))
+        vars(layer).update(vars(stock))
+        layer.positions = deepcopy(stock) if exact else transformers.DynamicLayer()
+        cache.layers[index] = layer
+    if hasattr(layer, "record_past"):
+        layer.positions.record_past = layer.record_past
+    return layer.positions.update(new[:, None], new[:, None, :, :0])[0][:, 0]
 
 
 def build_layer(model: Any, original: Any, sizes: dict[str, Any]) -> ShrunkAttention:
