@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,13 @@ _SAFELY = {"trust_remote_code": False, "local_files_only": True}
 _ADAPTER = "adapter_config.json"
 # What torch.compile and DistributedDataParallel put into the names of the weights that they wrap.
 _WRAPPERS = {r"_orig_mod\.": "", r"^module\.": ""}
+# These change what a call returns, or which lengths it takes, and never its logits.
+_PLAIN_CALLS = {
+    "return_dict": True,
+    "output_attentions": False,
+    "output_hidden_states": False,
+    "chunk_size_feed_forward": 0,
+}
 
 Vet = Callable[[AuditedModel], None]
 """Sees the model without its weights, before those are fetched, and may refuse it."""
@@ -46,7 +54,9 @@ def load(
         folder = _locate(checkpoint, inspect)
         inspect(folder)
         model = _model(checkpoint, folder, dtype)
-        return AuditedModel.of(model.to(place), checkpoint), _tokenizer(checkpoint, folder)
+        notes = _read_generation_config(model, folder)
+        audited = replace(AuditedModel.of(model.to(place), checkpoint), notes=notes)
+        return audited, _tokenizer(checkpoint, folder)
 
 
 def require_room(needed: int, device: torch.device, what: str, fix: str) -> None:
@@ -76,10 +86,17 @@ def _auto_class(checkpoint: str, folder: Path) -> Any:
     return library.AutoModelForCausalLM if family.causal else library.AutoModelForMaskedLM
 
 
+def _config(folder: Path) -> Any:
+    config = transformers().AutoConfig.from_pretrained(folder, **_SAFELY)
+    for own in (config, *(getattr(config, name) for name in config.sub_configs)):
+        own.update(_PLAIN_CALLS)
+    return config
+
+
 def _without_weights(checkpoint: str, folder: Path, dtype: Precision) -> AuditedModel:
     auto = _auto_class(checkpoint, folder)
     try:
-        config = transformers().AutoConfig.from_pretrained(folder, **_SAFELY)
+        config = _config(folder)
         with torch.device("meta"):
             model = auto.from_config(config, attn_implementation="eager", trust_remote_code=False)
     except Exception as error:  # Each family checks its config in its own way.
@@ -100,7 +117,6 @@ def _language_model(model: Any) -> Any:
     with torch.device("meta"):
         text = transformers().Gemma3ForCausalLM(model.config.text_config)
     text.model, text.lm_head = model.model.language_model, model.lm_head
-    text.generation_config = model.generation_config
     return text
 
 
@@ -110,6 +126,8 @@ def _model(checkpoint: str, folder: Path, dtype: Precision) -> Any:
         # A config may name a kernel on the hub as its attention, and that would be remote code.
         model, loaded = auto.from_pretrained(
             folder,
+            config=_config(folder),
+            generation_config=transformers().GenerationConfig(),
             attn_implementation="eager",
             dtype=dtype,
             weights_only=True,
@@ -139,6 +157,22 @@ def _model(checkpoint: str, folder: Path, dtype: Precision) -> Any:
             "language-model head."
         )
     return _language_model(model).requires_grad_(False).eval()
+
+
+def _read_generation_config(model: Any, folder: Path) -> tuple[str, ...]:
+    """No loss depends on these settings, so invalid ones are left out, with a note."""
+    kind, source = transformers().GenerationConfig, "generation_config.json"
+    try:
+        if (folder / source).is_file():
+            model.generation_config = kind.from_pretrained(folder, local_files_only=True)
+        else:
+            stored = read_config(str(folder), folder) | _PLAIN_CALLS
+            model.generation_config = kind.from_model_config(stored)
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        model.generation_config = kind.from_model_config(model.config)
+        cause = first_line(error).replace(f"{folder}{os.sep}", "")[:200]
+        return (f"The checkpoint's generation settings are invalid, and are not saved ({cause}).",)
+    return ()
 
 
 def find_device(name: str) -> torch.device:

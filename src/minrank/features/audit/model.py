@@ -24,6 +24,8 @@ class AuditedModel:
     heads: int
     key_heads: int
     head_size: int
+    notes: tuple[str, ...] = ()
+    """What a saved copy of it would lack."""
 
     @classmethod
     def of(cls, model: Any, name: str) -> "AuditedModel":
