@@ -6,11 +6,14 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from minrank.errors import MinrankError
 from minrank.features.audit.attention import cut_to
 from minrank.features.audit.files import CutMethod
 from minrank.features.audit.model import AuditedModel
@@ -19,7 +22,9 @@ from minrank.features.audit.windows import IGNORED, Batch, Windows
 
 # Scored at once. A second copy of all the logits would be the audit's largest array.
 _POSITIONS = 16
-_STANDARD_ERRORS = 2
+_CONFIDENCE, _BLOCKS = 0.95, 8
+# As measured on real text. A few windows that lack the rare large loss also hide their skew.
+_LEAST_SKEW = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,17 +33,56 @@ class Loss:
     increase: float
     """Over the uncut model, on the same windows."""
     standard_error: float | None
-    """Of the increase, from its spread over windows. None for a single window."""
+    """Of the increase. None for a single window."""
+    upper_limit: float | None = None
+    """The true increase is under this with 95% confidence. None for a single window."""
 
     @classmethod
     def of(cls, losses: Float[Tensor, "windows"], uncut: Float[Tensor, "windows"]) -> "Loss":
-        change = losses - uncut
-        error = change.std().item() / math.sqrt(len(change)) if len(change) > 1 else None
-        return cls(loss=losses.mean().item(), increase=change.mean().item(), standard_error=error)
+        """Take the windows in the order of their text."""
+        change = (losses - uncut).numpy()
+        loss, increase = losses.mean().item(), float(change.mean())
+        if len(change) < 2 or not math.isfinite(increase):
+            return cls(loss=loss, increase=increase, standard_error=None)
+        error, margin = _error_and_margin(change)
+        return cls(
+            loss=loss, increase=increase, standard_error=error, upper_limit=increase + margin
+        )
+
+    @property
+    def at_most(self) -> float:
+        return self.increase if self.upper_limit is None else self.upper_limit
 
     def safely_within(self, budget: float) -> bool:
         """A search stops at the edge of the budget, where other text would overshoot half the time."""
-        return self.increase + _STANDARD_ERRORS * (self.standard_error or 0) <= budget
+        return self.at_most <= budget
+
+
+def _error_and_margin(values: NDArray[np.float64]) -> tuple[float, float]:
+    """Return the standard error of the mean, and how far above it the upper limit lies.
+
+    Neighbouring windows share a topic, so the error is also taken from the means of a few blocks.
+    """
+    from scipy.special import stdtrit
+
+    count, spread = len(values), float(values.std())
+    if spread == 0:
+        return 0.0, 0.0
+    blocks = np.array([own.mean() for own in np.array_split(values, min(count, _BLOCKS))])
+    error = max(float(own.std(ddof=1)) / math.sqrt(len(own)) for own in (values, blocks))
+    skew = max(float((((values - values.mean()) / spread) ** 3).mean()), _LEAST_SKEW)
+    t = float(stdtrit(len(blocks) - 1, _CONFIDENCE))
+    # The first Cornish-Fisher term of Student's t. It overshoots for the t of two or three windows.
+    shift = skew * (2 * min(t, 2.5) ** 2 + 1) / (6 * math.sqrt(count))
+    return error, (t + shift) * error
+
+
+def require_a_limit(budget: float | None, choosing_windows: int, context: int) -> None:
+    if budget is not None and choosing_windows < 2:
+        raise MinrankError(
+            f"loss_budget needs eight windows of context={context}, since one to choose on shows "
+            "nothing of its error. Give more text, raise tokens, or lower context."
+        )
 
 
 def window_losses(logits: Tensor, batch: Batch, causal: bool) -> Float[Tensor, "b"]:

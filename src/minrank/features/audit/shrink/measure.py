@@ -65,7 +65,8 @@ def shrink_and_measure(
 
     progress_bar.stage("testing", 2 * sum(len(part) for _, part in texts.tests))
     losses = [
-        _loss_row(name, part, saved(part), settings.loss_budget) for name, part in texts.tests
+        _loss_row(name, part, saved(part), settings.loss_budget, name == texts.tests[0][0])
+        for name, part in texts.tests
     ]
     before, after = sizes_of(audited.model), sizes_of(shrunk)
     cache = after["cache_bytes_per_token"] / before["cache_bytes_per_token"]
@@ -123,11 +124,7 @@ def _search(scores: Scores, choose: Part) -> tuple[float, list[Row]]:
         found = bisect_left(shares, True, found + 1, key=partial(passes, parts[1]))
     if found == len(shares):
         needed = max(
-            (
-                t.increase + 2 * (t.standard_error or 0)
-                for (s, _), t in trials.items()
-                if s == shares[-1]
-            ),
+            (trial.at_most for (share, _), trial in trials.items() if share == shares[-1]),
             default=math.inf,
         )
         raise MinrankError(
@@ -184,14 +181,16 @@ def _curve(scores: Scores, part: Part, first: int) -> list[Row]:
     return rows
 
 
-def _loss_row(name: str, part: Part, loss: Loss, budget: float | None) -> Row:
+def _loss_row(name: str, part: Part, loss: Loss, budget: float | None, held_out: bool) -> Row:
+    """The search has already bounded the loss on the text that it chose on, and on no other."""
+    judged = loss.increase if held_out else loss.at_most
     return {
         "text": name,
         "context": part.context,
         "tokens": len(part) * part.context,
         "original_loss": loss.loss - loss.increase,
         **asdict(loss),
-        "within_budget": None if budget is None else loss.increase <= budget,
+        "within_budget": None if budget is None else judged <= budget,
     }
 
 

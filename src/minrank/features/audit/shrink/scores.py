@@ -30,12 +30,11 @@ class Scores:
     ) -> Loss:
         """`name` is all that decides the model. With `first`, only so many windows count."""
         original = self._losses("original", part, partial(nullcontext, self.audited.model))
+        counted = Part(part.places[:first], part.context)
         whole = self.fit.stages.read(_stage(name, part)) if first else None
-        if whole is None:
-            losses = self._losses(name, Part(part.places[:first], part.context), subject)
-        else:
-            losses = whole["losses"]
-        return Loss.of(losses[:first], original[:first])
+        losses = self._losses(name, counted, subject) if whole is None else whole["losses"]
+        order = counted.text_order()
+        return Loss.of(losses[order], original[order])
 
     def of_layers(
         self, name: object, part: Part, build: Callable[[], list[Any]], first: int | None = None

@@ -63,6 +63,12 @@ class Part:
         order = np.random.default_rng(seed).permutation(len(self))[:count]
         return Part([self.places[index] for index in order], self.context)
 
+    def text_order(self) -> list[int]:
+        """Return the windows' indices as they follow each other, text by text."""
+        texts = list(dict.fromkeys(place[0] for place in self.places))
+        keys = [(texts.index(text), stretch, index) for text, stretch, index in self.places]
+        return sorted(range(len(self)), key=keys.__getitem__)
+
     def hashes(self) -> Iterator[bytes]:
         for index in range(len(self)):
             yield hashlib.sha256(self.batch([index]).inputs.cpu().numpy().tobytes()).digest()

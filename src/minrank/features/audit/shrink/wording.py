@@ -39,11 +39,17 @@ def headline(shrink: Shrink) -> str:
     if found.confirmed:
         return f"Confirmed within the budget of {budget:g} nat: the model {kept}."
     missed = [row for row in found.losses if not row["within_budget"]]
+    verb = "may miss" if all(_is_undecided(row, budget) for row in missed) else "misses"
     return (
-        f"NOT confirmed: the model misses the budget of {budget:g} nat, with "
+        f"NOT confirmed: the model {verb} the budget of {budget:g} nat, with "
         f"{', and '.join(map(_where, missed))}. It keeps {percent(found.cache)} of its cache. Fit on "
         "text like that, raise tokens, or give a larger cache."
     )
+
+
+def _is_undecided(row: Row, budget: float) -> bool:
+    """Whether it is the upper limit that is over the budget, and not the estimate."""
+    return row["increase"] is not None and row["increase"] <= budget
 
 
 def _where(row: Row) -> str:
@@ -97,7 +103,7 @@ def basis(shrink: Shrink, found: Findings) -> str:
 def loss_table(found: Findings) -> Table:
     table: Table = [["text", "context", "tokens", "original loss", "nats added"]]
     for row in found.losses:
-        over = " (over the budget)" if row["within_budget"] is False else ""
+        over = " (not within the budget)" if row["within_budget"] is False else ""
         counts = [f"{row[key]:,}" for key in ("context", "tokens")]
         table.append([row["text"], *counts, row["original_loss"], added_loss(row) + over])
     return table
