@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import PureWindowsPath
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from minrank.config.catalog import Settings
-from minrank.errors import MinrankError
 from minrank.render.charts import Charts
 from minrank.render.page import Page
 from minrank.render.tables import Table
@@ -64,6 +64,11 @@ class Progress:
     """When the newest of those steps was stored, in seconds."""
 
 
+def file_name(path: object) -> str:
+    """Leave out the folders, of any system: a report goes to people who need not know them."""
+    return PureWindowsPath(str(path)).name or str(path)
+
+
 class Results:
     """A kind of result subclasses this, and is listed in `registry.KINDS`.
 
@@ -99,7 +104,10 @@ class Results:
         """Name the task, the data or the model."""
         named = ("task", "task.path", "checkpoint", "text", "paper", "bits", "seq_len")
         settings = self.settings()
-        return describe({key: settings[key] for key in named if settings.get(key)})
+        shown = {key: settings[key] for key in named if settings.get(key)}
+        if "task.path" in shown:
+            shown["task.path"] = file_name(shown["task.path"])
+        return describe(shown)
 
     def runs(self) -> list[ListedRun]:
         return []
@@ -140,10 +148,7 @@ class Results:
 
     def rebuild(self) -> tuple[str, bool]:
         """Write the derived files again. Return what to print, and whether all is whole and sound."""
-        raise MinrankError(
-            f"{self.folder.path} holds a {self.folder.read_manifest()['kind']}, which `minrank report` "
-            "does not rebuild. Run the command that made it again, with the same out."
-        )
+        raise NotImplementedError
 
     def uploads(self, mode: str) -> "Uploads":
         """Return what copies the folder to W&B. Only a kind that takes `logger=wandb` is asked."""

@@ -1,6 +1,7 @@
 """Checks what an audit or a shrink is given."""
 
 from collections.abc import Iterable
+from itertools import count
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -44,7 +45,7 @@ def logger_of(logger: str | Logger) -> Logger:
 def open_texts(
     given: PathName | Iterable[PathName], encoding: str | None, field: str | None, key: str = "text"
 ) -> dict[str, TextFile]:
-    """Name each file by its last part, unless two would then share a name."""
+    """Name each file by as few of its last parts as tell the files apart."""
     names = [given] if isinstance(given, str | PathLike) else list(given)
     if not names or not all(map(fspath, names)):
         problem = "is needed" if key == "text" else "is empty"
@@ -52,10 +53,8 @@ def open_texts(
     encoding = check_value("encoding", encoding, str | None)
     field = check_value("text_field", field, str | None)
     paths = list(dict.fromkeys(map(Path, names)))
-    distinct = len({path.name for path in paths}) == len(paths)
-    return {
-        path.name if distinct else str(path): TextFile.open(path, encoding, field) for path in paths
-    }
+    parts = next(n for n in count(1) if len({path.parts[-n:] for path in paths}) == len(paths))
+    return {str(Path(*path.parts[-parts:])): TextFile.open(path, encoding, field) for path in paths}
 
 
 def context_of(audited: AuditedModel, context: int | None, tokens: int | None) -> int:

@@ -7,7 +7,7 @@ import wandb
 
 from minrank.features.audit.charts import charts_of
 from minrank.features.audit.files import Audit, AuditFolder
-from minrank.features.audit.wording import answer, headline, uncut
+from minrank.features.audit.wording import answer, headline, shared_model, uncut
 from minrank.render.export import export_figure
 from minrank.tracking.uploads import Uploads, digest_of, say, table_of, with_sortable_keys
 
@@ -18,10 +18,10 @@ class AuditUploads(Uploads):
         digest = digest_of([[text.id, text.name] for text in audit.texts])
         if not audit.texts or self._published(run_id) == digest:
             return
-        maps = _heat_maps(audit)
-        config = audit.settings | audit.model | {"versions": audit.versions, "commit": audit.commit}
+        maps, model = _heat_maps(audit), shared_model(audit.model)
+        config = audit.settings | model | {"versions": audit.versions, "commit": audit.commit}
         config["text"] = [text.name for text in audit.texts]
-        run = self._open(run_id, f"audit {audit.model['checkpoint']}", "audit", config)
+        run = self._open(run_id, f"audit {model['checkpoint']}", "audit", config)
         run.log(
             {"heads": table_of(audit.heads), "truncation": table_of(audit.truncation)}
             | {"loss_curves": _loss_curves(audit)}

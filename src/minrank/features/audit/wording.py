@@ -1,9 +1,11 @@
 """What an audit found, in sentences and tables."""
 
 import math
+import re
 from statistics import median
 
 from minrank.features.audit.files import Audit, AuditedText, Row
+from minrank.render.results import file_name
 from minrank.render.tables import Table, aligned
 
 METHODS = {"plain": "plain SVD", "whitened": "whitened SVD", "allotted": "allotted by head"}
@@ -24,6 +26,13 @@ SHARES = {
 
 SMALL_COST = 0.05
 """With no budget, the headline names the smallest cut that added at most this many nats."""
+
+
+def shared_model(model: Row) -> Row:
+    """Describe the model for others: by its name on the hub, or by its folder's alone."""
+    name = model["checkpoint"]
+    on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
+    return model | {"checkpoint": name if on_hub else file_name(name)}
 
 
 def uncut(text: AuditedText) -> Row:

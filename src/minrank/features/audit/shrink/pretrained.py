@@ -81,6 +81,9 @@ def save_shrunk(model: Any, layers: list[Any], tokenizer: Any, folder: Path) -> 
         shrunk = kind(kind.config_class.from_dict(settings))
     shrunk.load_state_dict(model.state_dict(keep_vars=True), assign=True)
     shrunk.requires_grad_(False)
+    # These say where the original's files lay, and the saved model is for sharing.
+    for key in [key for key in tokenizer.init_kwargs if key.endswith(("_file", "name_or_path"))]:
+        del tokenizer.init_kwargs[key]
     try:
         # transformers refuses to save generation settings that it loads with only a warning.
         shrunk.save_pretrained(folder)

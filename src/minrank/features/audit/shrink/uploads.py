@@ -5,6 +5,7 @@ import wandb
 from minrank.features.audit.shrink.charts import charts_of
 from minrank.features.audit.shrink.files import TABLES, ShrinkFolder
 from minrank.features.audit.shrink.wording import headline
+from minrank.features.audit.wording import shared_model
 from minrank.render.export import export_figure
 from minrank.tracking.uploads import Uploads, digest_of, say, table_of
 
@@ -21,12 +22,11 @@ class ShrinkUploads(Uploads):
             drawn = export_figure(spec, "svg").decode()
             logged[f"charts/{name}"] = wandb.Html(drawn, data_is_not_path=True)
             say()
-        config = (
-            shrink.settings | shrink.model | {"versions": shrink.versions, "commit": shrink.commit}
-        )
+        model = shared_model(shrink.model)
+        config = shrink.settings | model | {"versions": shrink.versions, "commit": shrink.commit}
         for key in ("text", "test_text"):
             config[key] = [text["name"] for text in shrink.texts if text["key"] == key]
-        run = self._open(run_id, f"shrink {shrink.model['checkpoint']}", "shrink", config)
+        run = self._open(run_id, f"shrink {model['checkpoint']}", "shrink", config)
         run.log(logged | {t: table_of(getattr(found, t)) for t in TABLES if getattr(found, t)})
         held_out = {
             k: found.losses[0][k] for k in ("original_loss", "loss", "increase", "standard_error")
