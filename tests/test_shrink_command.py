@@ -144,7 +144,10 @@ def test_damage_is_noticed_and_mended(cli):
     for path in [Path("out", WEIGHTS), *Path("out/fit").glob("*/*")]:
         path.write_bytes(path.read_bytes()[:-8] + b"damaged!")
     code, out, _ = cli("report", "out")
-    assert (code, "model.safetensors is damaged" in out) == (1, True)
+    assert (code, "model.safetensors differs" in out) == (1, True)
+    # Damage cannot be told from fine-tuning.
+    assert shrink(cli)[0] == 2
+    Path("out", WEIGHTS).unlink()
     assert shrink(cli)[0] == 0
     assert Path("out", WEIGHTS).read_bytes() == whole
     Path("out/shrink.json").write_text("{")
@@ -268,14 +271,37 @@ def test_wandb_gets_the_tables_the_charts_and_the_summary(cli, monkeypatch):
     monkeypatch.setenv("WANDB_BASE_URL", server.url)
     monkeypatch.setenv("WANDB_API_KEY", "a" * 40)
     try:
-        assert shrink(cli, "logger=wandb", "curve=0.75")[0] == 0
+        assert shrink(cli, "logger=wandb", "curve=0.75", f"checkpoint={Path.cwd()}/model")[0] == 0
     finally:
         server.stop()
     (run,) = server.runs.values()
     assert run["displayName"] == "shrink model"
+    assert str(Path.cwd()) not in f"{run} {server.uploads}"
     tables = [json.loads(body) for path, body in server.uploads if path.endswith(".table.json")]
     (sizes,) = {json.dumps(table["data"]) for table in tables if "latent_size" in table["columns"]}
     assert json.loads(sizes) == [list(row.values()) for row in summary()["sizes"]]
     assert sum(b"<svg" in body for path, body in server.uploads if "charts" in path) == 2
     (final,) = (json.loads(body) for path, body in server.uploads if "wandb-summary" in path)
     assert (final["cache_kept"], final["verdict"]) == (0.5, summary()["sentence"])
+
+
+def test_a_budget_needs_more_than_one_window_to_choose_on(cli):
+    assert "eight windows" in refusal(cli, "cache=null", "loss_budget=0.1", "tokens=64")
+
+
+def test_settings_of_how_a_model_is_called_change_nothing(cli):
+    shrink(cli, "out=plain")
+    expected = tiny.audit("model", out="plain audit").truncation
+    calls = {"return_dict": False, "output_attentions": True, "output_hidden_states": True}
+    calls |= {"use_cache": False, "torchscript": True, "chunk_size_feed_forward": 5}
+    config = Path("model/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | calls))
+    Path("model/generation_config.json").write_text('{"max_new_tokens": -3}')
+    code, out, _ = shrink(cli)
+    assert (code, "generation settings are invalid" in out) == (0, True)
+    assert Path("out", WEIGHTS).read_bytes() == Path("plain", WEIGHTS).read_bytes()
+    assert (
+        minrank.load_pretrained("out").generate(torch.tensor([[4, 5]]), max_new_tokens=1).numel()
+        == 3
+    )
+    assert tiny.audit("model", out="audit").truncation == expected

@@ -8,7 +8,8 @@ from minrank.render.charts import Charts
 from minrank.render.latex import latex_table
 from minrank.render.tables import Table
 from minrank.render.view import Spec, View, for_paper
-from minrank.store.files import csv_text, write_atomic
+from minrank.store.files import csv_text
+from minrank.store.owned import OwnedFiles
 
 FigureFormat = Literal["pdf", "svg", "png"]
 TableFormat = Literal["csv", "tex"]
@@ -49,6 +50,5 @@ def export_all(
             folder / "tables" / f"{name}.{kind}": export_table(rows, kind)
             for name, rows in tables.items()
         }
-    for path, contents in files.items():
-        write_atomic(path, contents)
+    OwnedFiles(folder).write(files)
     return len(files)

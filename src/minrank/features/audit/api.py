@@ -13,6 +13,7 @@ from minrank.errors import MinrankError
 from minrank.features.audit.files import Audit, AuditFolder
 from minrank.features.audit.inputs import Logger, checked, checkpoint_name, logger_of, open_texts
 from minrank.features.audit.loading import load, naming_memory
+from minrank.features.audit.losses import require_a_limit
 from minrank.features.audit.measure import measure_text, settle
 from minrank.features.audit.progress import ProgressBar
 from minrank.features.audit.results import write_audit_reports
@@ -120,13 +121,18 @@ def _run(
             )
             for name, file in files.items()
         }
+        choosing = min(len(own.rows["choose"]) for own in windows.values())
+        require_a_limit(settings.loss_budget, choosing, settings.context)
         model = audited.describe()
         texts = [_entry(name, own, model, settings) for name, own in windows.items()]
         folder = AuditFolder(
-            OutFolder.create(out, "audit", "audit", ["heads.csv", "truncation.csv"]).path
+            OutFolder.create(
+                out, "audit", "audit", ["heads.csv", "truncation.csv", "audit.json"]
+            ).path
         )
         stack.enter_context(folder.locked(progress_bar.say))
         _refuse_another_model(folder, model)
+        folder.require_ours()
         folder.write_manifest("audit", asdict(logger) if isinstance(logger, WandbLogger) else None)
         origin = provenance()
         origin = origin | {"versions": origin["versions"] | {"transformers": version}}

@@ -1,5 +1,6 @@
 """The stored form of an audit. Its tables and its page are derived from these files."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from os import PathLike, fspath
 from pathlib import Path
@@ -12,11 +13,13 @@ from minrank.store.files import (
     DamagedFile,
     blaming,
     check_format,
+    csv_text,
     read_json,
     write_atomic,
     write_json,
 )
 from minrank.store.out import OutFolder
+from minrank.store.owned import OwnedFiles
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -115,6 +118,19 @@ class AuditFolder(OutFolder):
         if (folder.path / "texts").is_dir():
             folder.refuse_links(folder.path / "texts")
         return cls(out)
+
+    def tables(self, audit: Audit) -> dict[Path, str]:
+        return {
+            self.heads: csv_text(audit.heads, first=("layer", "head", "text")),
+            self.truncation: csv_text(audit.truncation, first=("method", "rank", "loss", "text")),
+        }
+
+    def require_ours(self) -> None:
+        """Refuse a folder in which another audit would replace the user's work."""
+        owned = OwnedFiles(self.path)
+        with suppress(DamagedFile), blaming(self.path):
+            owned.claim(self.tables(self.read_audit()))
+        owned.require([self.heads, self.truncation])
 
     def findings(self, text_id: str) -> Path:
         return self.path / "texts" / f"{text_id}.json"

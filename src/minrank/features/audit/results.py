@@ -14,8 +14,9 @@ from minrank.render.charts import Charts
 from minrank.render.page import Page
 from minrank.render.results import Exhibits, Results
 from minrank.render.tables import as_table, cell
-from minrank.store.files import DamagedFile, blaming, write_atomic, write_csv, write_json
+from minrank.store.files import DamagedFile, blaming, write_atomic, write_json
 from minrank.store.out import OutFolder
+from minrank.store.owned import OwnedFiles
 
 if TYPE_CHECKING:
     from minrank.tracking.uploads import Uploads
@@ -83,8 +84,6 @@ def _suffixes(audit: Audit) -> dict[str, str]:
 
 def write_audit_reports(folder: AuditFolder) -> Audit:
     audit = folder.read_audit()
-    write_csv(folder.heads, audit.heads, first=("layer", "head", "text"))
-    write_csv(folder.truncation, audit.truncation, first=("method", "rank", "loss", "text"))
     write_json(
         folder.summary,
         {
@@ -100,6 +99,7 @@ def write_audit_reports(folder: AuditFolder) -> Audit:
         },
     )
     write_atomic(folder.report, _page(audit))
+    OwnedFiles(folder.path).write(folder.tables(audit))
     return audit
 
 
@@ -130,9 +130,9 @@ def _page(audit: Audit) -> str:
         ]
         for shares in (False, True)
     }
-    heads = audit.heads
+    heads, model = audit.heads, words.shared_model(audit.model)
     values = dict(
-        title=f"Audit of {audit.model['checkpoint']}",
+        title=f"Audit of {model['checkpoint']}",
         subtitle=words.describe_model(audit),
         audit=audit,
         problems=words.unfinished(audit) + [f"{t.name}: {n}" for t in audit.texts for n in t.notes],
@@ -159,7 +159,7 @@ def _page(audit: Audit) -> str:
             ["key", "value"],
             *(
                 [key, show(value)]
-                for part in (audit.model, audit.settings, audit.versions, {"commit": audit.commit})
+                for part in (model, audit.settings, audit.versions, {"commit": audit.commit})
                 for key, value in part.items()
             ),
         ],

@@ -1,8 +1,7 @@
 """Shrinks a pretrained model's key-value cache, and stores and publishes the result."""
 
-import shutil
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 from minrank.errors import MinrankError
 from minrank.features.audit.inputs import Logger, checked, checkpoint_name, logger_of, open_texts
 from minrank.features.audit.loading import find_device, load, naming_memory
+from minrank.features.audit.losses import require_a_limit
 from minrank.features.audit.model import AuditedModel
 from minrank.features.audit.progress import ProgressBar
 from minrank.features.audit.settings import Precision
@@ -26,8 +26,10 @@ from minrank.features.audit.shrink.wording import describe_shrink
 from minrank.features.audit.transformers_import import quietly, transformers
 from minrank.features.audit.windows import Windows
 from minrank.render import vega
+from minrank.store.checksums import checksum_of
 from minrank.store.files import DamagedFile
 from minrank.store.out import OutFolder, PathName, nearby, out_path
+from minrank.store.owned import OwnedFiles
 from minrank.store.provenance import provenance
 from minrank.tasks.textfile import TextFile, refuse_unused_field
 from minrank.tracking.loggers import WandbLogger
@@ -142,12 +144,12 @@ def _run(
         settings = settle(settings, audited)
         model = audited.describe() | {"width": audited.model.config.hidden_size}
         texts = _deal(files, test_files, audited, tokenizer, settings, stack)
+        require_a_limit(settings.loss_budget, len(texts.choose), texts.choose.context)
+        texts.notes.extend(audited.notes)
         taken = ["model", "fit", "shrink.json", *(f"{table}.csv" for table in TABLES)]
         folder = ShrinkFolder(OutFolder.create(out, "shrink", "shrink", taken).path)
         stack.enter_context(folder.locked(progress_bar.say))
         earlier = _earlier(folder, model)
-        folder.write_manifest("shrink", asdict(logger) if isinstance(logger, WandbLogger) else None)
-        folder.clear_leftovers()
 
         origin = provenance()
         deciding = {key: value for key, value in asdict(settings).items() if key != "device"}
@@ -162,11 +164,17 @@ def _run(
             commit=origin["commit"],
             findings=None,
         )
+        is_done = earlier is not None and _is_done(folder, earlier, plan)
+        if not is_done:
+            folder.require_ours(earlier)
+        folder.write_manifest("shrink", asdict(logger) if isinstance(logger, WandbLogger) else None)
+        folder.clear_leftovers()
+        if is_done:
+            progress_bar.say("The model is already shrunk with these settings.")
+            return folder
         if earlier is None or earlier.findings is None:
             folder.write_shrink(plan)
             write_shrink_reports(folder)
-        elif _is_done(folder, earlier, plan, progress_bar.say):
-            return folder
 
         # An earlier model and its report stay until the new one is measured.
         stack.callback(folder.clear_leftovers)
@@ -175,11 +183,11 @@ def _run(
         findings = shrink_and_measure(
             audited, tokenizer, texts, settings, stages, folder.draft, progress_bar
         )
+        # The user may have worked in the folder meanwhile.
+        folder.require_ours(earlier)
         folder.write_shrink(plan)
         write_shrink_reports(folder)
-        with suppress(FileNotFoundError):
-            shutil.rmtree(folder.model)
-        folder.draft.rename(folder.model)
+        OwnedFiles(folder.path).replace_folder(folder.model, folder.draft)
         folder.write_shrink(replace(plan, findings=findings))
     return folder
 
@@ -211,7 +219,8 @@ def _deal(
 
 def _entries(files: Files, key: str) -> list[dict[str, Any]]:
     return [
-        {"key": key, "name": name, **asdict(file), "path": str(file.path.absolute())}
+        {"key": key, "name": name, "path": str(file.path.absolute())}
+        | {"encoding": file.encoding, "characters": file.characters, "field": file.field}
         for name, file in files.items()
     ]
 
@@ -229,13 +238,12 @@ def _earlier(folder: ShrinkFolder, model: dict[str, Any]) -> Shrink | None:
     return earlier
 
 
-def _is_done(
-    folder: ShrinkFolder, earlier: Shrink, plan: Shrink, note: Callable[[str], None]
-) -> bool:
-    if earlier.id != plan.id or earlier.findings is None:
-        return False
-    if damage := folder.model_damage(earlier.findings):
-        note(f"{damage} The model is saved again.")
-        return False
-    note("The model is already shrunk with these settings.")
-    return True
+def _is_done(folder: ShrinkFolder, earlier: Shrink, plan: Shrink) -> bool:
+    """A model that carries an older modelling file is saved again, to get the corrections to it."""
+    found, code = earlier.findings, Path(__file__).with_name("modeling_shrunk.py")
+    return (
+        earlier.id == plan.id
+        and found is not None
+        and found.files.get(code.name) == asdict(checksum_of(code))
+        and not folder.model_damage(found)
+    )

@@ -7,8 +7,16 @@ from typing import Any, Literal
 
 from minrank.errors import MinrankError, first_line
 from minrank.store.checksums import Checksum, checksum_of, require_unchanged
-from minrank.store.files import DamagedFile, blaming, read_json, remove_half_written, write_json
+from minrank.store.files import (
+    DamagedFile,
+    blaming,
+    csv_text,
+    read_json,
+    remove_half_written,
+    write_json,
+)
 from minrank.store.out import OutFolder
+from minrank.store.owned import OwnedFiles
 
 Row = dict[str, Any]
 Method = Literal["saved", "fitted", "plain_keys", "plain_both", "audit"]
@@ -99,6 +107,29 @@ class ShrinkFolder(OutFolder):
         write_json(
             self.record, {k: v for k, v in asdict(shrink).items() if k != "out"}, sealed=True
         )
+
+    def tables(self, shrink: Shrink | None) -> dict[Path, str]:
+        found = shrink and shrink.findings
+        return {self.path / f"{name}.csv": csv_text(getattr(found, name, [])) for name in TABLES}
+
+    def require_ours(self, earlier: Shrink | None) -> None:
+        """Refuse a folder in which another shrink would replace the user's work."""
+        owned = OwnedFiles(self.path)
+        owned.claim(self.tables(earlier))
+        if (
+            earlier
+            and earlier.findings
+            and not all(owned.knows(self.model / name) for name in earlier.findings.files)
+        ):
+            # An earlier release kept no record but these checksums.
+            files = {self.model / name: own for name, own in earlier.findings.files.items()}
+            owned.claim_files(
+                path
+                for path, own in files.items()
+                if path.is_file() and asdict(checksum_of(path)) == own
+            )
+        owned.require_folder(self.model)
+        owned.require(self.tables(None))
 
     def clear_leftovers(self) -> None:
         """Remove what a killed command was writing. Only the holder of the lock may."""

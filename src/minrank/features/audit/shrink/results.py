@@ -7,12 +7,14 @@ from minrank.config.catalog import Settings
 from minrank.config.schema import show
 from minrank.features.audit.shrink import wording as words
 from minrank.features.audit.shrink.charts import charts_of
-from minrank.features.audit.shrink.files import TABLES, Shrink, ShrinkFolder
+from minrank.features.audit.shrink.files import Shrink, ShrinkFolder
+from minrank.features.audit.wording import shared_model
 from minrank.render.charts import Charts
 from minrank.render.page import Page
 from minrank.render.results import Exhibits, Results
-from minrank.store.files import blaming, write_atomic, write_csv, write_json
+from minrank.store.files import blaming, write_atomic, write_json
 from minrank.store.out import OutFolder
+from minrank.store.owned import OwnedFiles
 
 if TYPE_CHECKING:
     from minrank.tracking.uploads import Uploads
@@ -30,7 +32,11 @@ class ShrinkResults(Results):
         if shrink.findings is None:
             return text, False
         if damage := self.files.model_damage(shrink.findings):
-            return f"{text}\n\n{damage} Run the command again with the same out.", False
+            return (
+                f"{text}\n\n{self.files.model} is no longer the model that was measured: "
+                f"{damage.path.name} differs ({damage.reason}). To have that one again, move the "
+                "folder away and run the command again with the same out."
+            ), False
         return text, not shrink.missed_budget
 
     def settings(self) -> Settings:
@@ -57,21 +63,21 @@ class ShrinkResults(Results):
 
 def write_shrink_reports(folder: ShrinkFolder) -> Shrink:
     shrink = folder.read_shrink()
-    for table in TABLES:
-        write_csv(folder.path / f"{table}.csv", getattr(shrink.findings, table, []))
     plan = {key: value for key, value in asdict(shrink).items() if key != "out"}
     findings = plan.pop("findings") or {}
     state = {"kind": "shrink", "complete": bool(findings), "sentence": words.headline(shrink)}
     write_json(folder.summary, state | findings | plan)
     write_atomic(folder.report, _page(shrink))
+    OwnedFiles(folder.path).write(folder.tables(shrink))
     return shrink
 
 
 def _page(shrink: Shrink) -> str:
     charts, found = charts_of(shrink), shrink.findings
-    about = (shrink.model, shrink.settings, shrink.versions, {"commit": shrink.commit})
+    model = shared_model(shrink.model)
+    about = (model, shrink.settings, shrink.versions, {"commit": shrink.commit})
     values: dict[str, Any] = dict(
-        title=f"Shrink of {shrink.model['checkpoint']}",
+        title=f"Shrink of {model['checkpoint']}",
         subtitle=words.describe_model(shrink),
         shrink=shrink,
         answer=words.headline(shrink),

@@ -1,0 +1,141 @@
+"""Which files of a folder are as minrank wrote them. No other may be replaced or removed."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from minrank.errors import MinrankError
+from minrank.store.files import WriteError, remove, write_atomic
+
+Contents = Mapping[Path, bytes | str]
+
+_CHUNK = 2**20
+_MOST_NAMED = 3
+
+
+class NotOurs(MinrankError):
+    def __init__(self, paths: Iterable[Path]) -> None:
+        names = sorted(map(str, paths))
+        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+        super().__init__(
+            f"{', '.join(names[:_MOST_NAMED])}{more}: minrank replaces only what it wrote and is "
+            f"unchanged. Move or delete {'them' if names[1:] else 'it'}, then run the command again."
+        )
+
+
+class OwnedFiles:
+    """The record has a line for each version of a file that was written here.
+
+    A line is added before its file is, and never taken out. So no kill, and no second command,
+    leaves a file of ours without its line.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.record = folder, folder / ".written"
+        self._lines: set[bytes] = set()
+        with suppress(FileNotFoundError):
+            self._lines.update(self.record.read_bytes().splitlines())
+
+    def require(self, paths: Iterable[Path]) -> None:
+        """Raise NotOurs unless each of these may be replaced."""
+        if foreign := [path for path in paths if not self._is_ours(path)]:
+            raise NotOurs(foreign)
+
+    def knows(self, path: Path) -> bool:
+        """Whether any version of this file is on record."""
+        return any(line.endswith(self._name(path)) for line in self._lines)
+
+    def claim(self, files: Contents) -> None:
+        """Count these contents as ours, as for a table that an earlier release wrote with no record."""
+        self._add(self._line(path, [_encoded(data)]) for path, data in files.items())
+
+    def claim_files(self, paths: Iterable[Path]) -> None:
+        """Count these files as ours as they now are."""
+        self._add(self._line_of_file(path, path) for path in paths)
+
+    def write(self, files: Contents) -> None:
+        """Write those that may be written, and then raise NotOurs for any others."""
+        self.claim(files)
+        foreign = [path for path in files if not self._is_ours(path)]
+        for path, data in files.items():
+            if path not in foreign:
+                write_atomic(path, data)
+        if foreign:
+            raise NotOurs(foreign)
+
+    def require_folder(self, folder: Path) -> None:
+        """A file that was added to a folder may rest on the rest, as an adapter does on its model."""
+        self.require([folder] if folder.is_file() else _entries(folder))
+
+    def replace_folder(self, folder: Path, draft: Path) -> None:
+        """Put the files of `draft` in the place of those of `folder`."""
+        self.require_folder(folder)
+        new = [path for path in draft.rglob("*") if path.is_file()]
+        targets = [folder / path.relative_to(draft) for path in new]
+        self._add(map(self._line_of_file, targets, new))
+        for old in _entries(folder):
+            remove(old)
+        for path, target in zip(new, targets, strict=True):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.replace(target)
+
+    def _is_ours(self, path: Path) -> bool:
+        if path.is_symlink() or path.is_dir():
+            return False
+        return not path.exists() or self._line_of_file(path, path) in self._lines
+
+    def _line_of_file(self, path: Path, source: Path) -> bytes:
+        with source.open("rb") as file:
+            is_table = path.suffix == ".csv"
+            return self._line(
+                path, [file.read()] if is_table else iter(partial(file.read, _CHUNK), b"")
+            )
+
+    def _line(self, path: Path, chunks: Iterable[bytes]) -> bytes:
+        """Line endings do not count, since git changes them. Nor does a table's format version."""
+        digest = hashlib.sha256()
+        for chunk in chunks:
+            chunk = chunk.replace(b"\r", b"")
+            if path.suffix == ".csv" and re.match(rb".*,format\n", chunk):
+                chunk = re.sub(rb",\d+\n", b"\n", chunk)
+            digest.update(chunk)
+        return digest.hexdigest().encode() + self._name(path)
+
+    def _name(self, path: Path) -> bytes:
+        return f" {path.relative_to(self.folder).as_posix()!a}".encode()
+
+    def _add(self, lines: Iterable[bytes]) -> None:
+        if not (new := set(lines) - self._lines):
+            return
+        try:
+            with self.record.open("ab") as file:
+                # The last line may have been cut short.
+                file.write(b"".join(b"\n" + line for line in sorted(new)))
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise WriteError(
+                f"Cannot write {self.record}: {error.strerror}. Free space or fix the permissions, "
+                "then run the command again."
+            ) from error
+        self._lines |= new
+
+
+def _entries(folder: Path) -> list[Path]:
+    """What file managers and Python leave behind is neither in the way nor removed."""
+    return [
+        path
+        for path in folder.rglob("*")
+        if (path.is_symlink() or not path.is_dir())
+        and not any(
+            part.startswith((".", "__pycache__")) for part in path.relative_to(folder).parts
+        )
+    ]
+
+
+def _encoded(data: bytes | str) -> bytes:
+    return data.encode(errors="backslashreplace") if isinstance(data, str) else data
