@@ -18,7 +18,6 @@ from wandb_server import Server
 
 from minrank.features.audit.charts import charts_of
 from minrank.features.audit.files import AuditFolder
-from minrank.store.out import OutFolder
 
 SMALL = ["checkpoint=model", "text=a.txt", "context=32", "tokens=256", "out=out", "logger=csv"]
 
@@ -107,13 +106,6 @@ def test_new_weights_in_the_same_folder_are_audited_anew(cli):
     tiny.save(tiny.build("llama", seed=1), "model")
     audit(cli)
     assert summary()["texts"][0]["loss"] != before
-
-
-def test_report_refuses_other_kinds(cli):
-    OutFolder.create(Path("out"), "", "reproduction").write_manifest("reproduction")
-    code, _, err = cli("report", "out")
-    assert code == 2
-    assert "holds a reproduction" in err
 
 
 def test_an_encoding_changes_no_result(cli):

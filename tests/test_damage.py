@@ -15,7 +15,6 @@ from helpers import attention_data, rows, sweep
 import minrank
 from minrank.registry import KINDS, open_results
 from minrank.render.page import Page
-from minrank.render.results import Results
 from minrank.store.out import OutFolder
 
 STORED = Path(__file__).with_name("stored") / "1"
@@ -96,7 +95,7 @@ def said_by(out):
     """Return all that the folder says, or None if it is refused or marked as not whole."""
     with suppress(minrank.MinrankError):
         results = open_results(OutFolder.open(out))
-        if type(results).rebuild is not Results.rebuild and not results.rebuild()[1]:
+        if not results.rebuild()[1]:
             return None
         results = open_results(OutFolder.open(out))
         if results.state() == "finished":

@@ -48,7 +48,7 @@ COMMANDS = {
     ),
     "report": Command(
         "minrank.commands.report",
-        "rebuild a sweep's table and report; upload its offline runs to W&B",
+        "rebuild a result's tables and report, export them, or upload its offline runs to W&B",
     ),
     "dashboard": Command(
         "minrank.commands.dashboard", "browse all results under a folder, on a local page"

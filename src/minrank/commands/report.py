@@ -1,11 +1,12 @@
 """minrank report DIR [sync=true] [export=FORMATS]
 
-Rebuild the tables, summary.json and report.html of a sweep or an audit from its stored results,
-print its verdicts, and list what is pending or failed. The exit code is 1 if anything is.
+Rebuild the tables and report.html of any command's out from its stored results, print its answer,
+and list what is pending or failed. The exit code is 1 if anything is.
 
 keys:
   sync=false   true uploads the folder's offline runs to W&B
-  export=      any of pdf,svg,png,csv,tex: write every chart and table in those formats
+  export=      any of pdf,svg,png,csv,tex: write every chart and table in those formats. A file that
+               you changed is left as it is, and named
 
 example:
   minrank report outputs/my-sweep sync=true

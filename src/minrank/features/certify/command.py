@@ -17,7 +17,6 @@ example:
   minrank certify task=min_ip bits=32 seq_len=3
 """
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -28,7 +27,8 @@ from pydantic import Field
 from minrank.config.flags import Flags
 from minrank.config.overrides import read_keys
 from minrank.errors import MinrankError
-from minrank.features.certify.wording import certificate_lines
+from minrank.features.certify.results import CertificateResults
+from minrank.features.certify.wording import certificate_lines, describe_certificate
 from minrank.limits import Seed
 from minrank.store.files import write_json
 from minrank.store.out import OutFolder, nearby, out_path
@@ -36,10 +36,7 @@ from minrank.store.provenance import provenance
 from minrank.theory import certificates
 from minrank.theory.certificates import CANDIDATES, MOST_LISTED_BITS, MOST_WORDS, Kind
 from minrank.theory.checker import MOST_BITS
-from minrank.theory.rounding import exact, short
 from minrank.verdicts.wording import sentence
-
-_FLOORS_SHOWN = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,10 +68,9 @@ def main(arguments: Sequence[str]) -> int:
     certificate = _search(keys)
     said = sentence(certificate_lines(certificate))
     folder = OutFolder.create(out, f"certify_{keys.task}", "certificate", ["certificate.json"])
-    path = folder.path / "certificate.json"
+    results = CertificateResults(folder)
     with folder.locked(print):
-        folder.write_manifest("certificate")
-        write_json(path, certificate | {"provenance": provenance()})
+        results.store(certificate | {"provenance": provenance()})
         write_json(
             folder.summary,
             {
@@ -87,8 +83,7 @@ def main(arguments: Sequence[str]) -> int:
                 **provenance(),
             },
         )
-    print(*_floor_table(certificate), said, sep="\n")
-    print(f"\nCheck it with: minrank verify {shlex.quote(nearby(path))}")
+    print(describe_certificate(certificate, nearby(results.file)))
     return 0
 
 
@@ -105,13 +100,3 @@ def _search(keys: _Keys) -> dict[str, Any]:
         seed=keys.seed,
     )
     return certificates.all_inputs_certificate(code, keys.bits, tolerance)
-
-
-def _floor_table(c: dict[str, Any]) -> list[str]:
-    floors = {f["rank"]: f["error"] for f in c["error_floors"] if f["rank"] < c["lower_bound"]}
-    if not floors:
-        return []
-    powers = [rank for rank in floors if rank.bit_count() == 1]
-    shown = sorted({*powers[:: -(-len(powers) // _FLOORS_SHOWN)], max(floors)})
-    rows = [f"{short(rank, up=False):>15}  {exact(floors[rank])}" for rank in shown]
-    return [f"{'rank':>15}  proved floor on the largest error", *rows, ""]

@@ -1,18 +1,24 @@
 """A stored certificate: what it states, and its chart."""
 
+import json
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import altair as alt
 
-from minrank.features.certify.wording import certificate_lines
+from minrank.features.certify.wording import certificate_lines, describe_certificate
 from minrank.render.charts import finish, value_axis
+from minrank.render.page import Page
 from minrank.render.results import Exhibits, Listing, Results
 from minrank.render.tables import as_table
 from minrank.render.view import Spec
-from minrank.store.files import DamagedFile
+from minrank.store.files import FORMAT, DamagedFile, remove, write_atomic
+from minrank.store.out import nearby
+from minrank.store.owned import OwnedFiles
 from minrank.theory.checker import Refused, check, read_certificate
 from minrank.theory.rounding import Floor, exact, short
 from minrank.verdicts.wording import Line, sentence
@@ -25,6 +31,33 @@ _COLOURS = ["#c0392b", "#2e7d32", "#6a3d9a"]
 
 class CertificateResults(Results):
     """All that it says comes from the certificate, once the checker has accepted that."""
+
+    @property
+    def file(self) -> Path:
+        return self.folder.path / "certificate.json"
+
+    def store(self, certificate: dict[str, Any]) -> None:
+        owned = OwnedFiles(self.folder.path)
+        if not owned.knows(self.file):
+            # An earlier release kept no record, but its summary says what it certified.
+            with suppress(DamagedFile):
+                if str(self.summary().get("sentence")).startswith(sentence(self.lines()[:1])):
+                    owned.claim_files([self.file])
+        owned.require([self.file])
+        self.folder.write_manifest("certificate")
+        # These would describe the certificate that is replaced.
+        for derived in (self.folder.summary, self.folder.report):
+            remove(derived)
+        owned.write({self.file: json.dumps({"format": FORMAT} | certificate, indent=1) + "\n"})
+
+    def rebuild(self) -> tuple[str, bool]:
+        charts, tables = self.exhibits()
+        values = {"title": self.folder.path.name, "lines": self.lines()}
+        page = Page(__package__, "certificate.html", values | {"charts": charts, "tables": tables})
+        write_atomic(self.folder.report, page.standalone())
+        floors = list(map(dict, self._certificate["error_floors"]))
+        stated = self._certificate | {"error_floors": floors}
+        return describe_certificate(stated, nearby(self.file)), True
 
     def listing(self) -> Listing:
         listing = super().listing()
@@ -51,12 +84,11 @@ class CertificateResults(Results):
 
     @cached_property
     def _certificate(self) -> dict[str, Any]:
-        path = self.folder.path / "certificate.json"
         try:
-            certificate = read_certificate(path)
+            certificate = read_certificate(self.file)
             return dict(certificate) | {"upper_bound": check(certificate)}
         except (OSError, Refused) as error:
-            raise DamagedFile.unreadable(path, error) from error
+            raise DamagedFile.unreadable(self.file, error) from error
 
 
 def floor_chart(floors: list[dict[str, Any]], tolerance: float, lower: int, upper: int) -> Spec:

@@ -9,6 +9,7 @@ example:
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from minrank.config.flags import Flags
 from minrank.errors import MinrankError
@@ -48,5 +49,17 @@ def _statement(c: Certificate, constructed: int) -> str:
     if c.error_floors:
         lines.append(f"Proved: {len(c.error_floors)} error floors.")
     if c.head or c.polynomials:
-        lines.append(f"Constructed: its head of rank {constructed} is right on every input.")
+        lines.append(
+            f"Constructed: its head of rank {constructed} is right on every input.{signs(dict(c))}"
+        )
     return "\n".join(lines)
+
+
+def signs(c: dict[str, Any]) -> str:
+    """The theorem asks only that the kernel be nonnegative, and a reader may assume more."""
+    if c.get("polynomials"):
+        return " Its kernel is positive, and its features are signed."
+    if head := dict(c.get("head") or {}):
+        least = min(map(min, [*head["query_features"], *head["key_features"]]))
+        return " Its kernel is nonnegative, and its features are signed." if least < 0 else ""
+    return ""

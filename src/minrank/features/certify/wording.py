@@ -1,9 +1,13 @@
 """What a certificate states, in words."""
 
+import shlex
 from typing import Any
 
+from minrank.features.certify.verify import signs
 from minrank.theory.rounding import exact, short
-from minrank.verdicts.wording import Line
+from minrank.verdicts.wording import Line, sentence
+
+_FLOORS_SHOWN = 8
 
 
 def certificate_lines(c: dict[str, Any]) -> list[Line]:
@@ -20,5 +24,21 @@ def certificate_lines(c: dict[str, Any]) -> list[Line]:
     )
     return [
         Line("Proved:", proved),
-        Line("Constructed:", f"rank {short(c['upper_bound'], up=True)} is enough."),
+        Line("Constructed:", f"rank {short(c['upper_bound'], up=True)} is enough.{signs(c)}"),
     ]
+
+
+def describe_certificate(c: dict[str, Any], file: str) -> str:
+    """Return what the command prints."""
+    check = f"Check it with: minrank verify {shlex.quote(file)}"
+    return "\n".join([*_floor_table(c), sentence(certificate_lines(c)), "", check])
+
+
+def _floor_table(c: dict[str, Any]) -> list[str]:
+    floors = {f["rank"]: f["error"] for f in c["error_floors"] if f["rank"] < c["lower_bound"]}
+    if not floors:
+        return []
+    powers = [rank for rank in floors if rank.bit_count() == 1]
+    shown = sorted({*powers[:: -(-len(powers) // _FLOORS_SHOWN)], max(floors)})
+    rows = [f"{short(rank, up=False):>15}  {exact(floors[rank])}" for rank in shown]
+    return [f"{'rank':>15}  proved floor on the largest error", *rows, ""]

@@ -28,11 +28,9 @@ from minrank.config.overrides import read_keys
 from minrank.errors import MinrankError
 from minrank.estimators.choices import FamilyChoice, Method
 from minrank.render import vega
-from minrank.render.tables import aligned
 from minrank.store.out import OutFolder, nearby
 
 _TASK_KEYS = ("task", "seq_len=", "bits=", "experiment=")
-_SHOWN_PAST_THE_RANK = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +55,7 @@ def main(arguments: Sequence[str]) -> int:
         raise MinrankError("predict takes one task, not a sweep. Give each key a single value.")
     vega.prefetch()
     from minrank.features.predict.api import predict_task, read_value
-    from minrank.features.predict.results import PredictionResults, prediction_exhibits
+    from minrank.features.predict.results import PredictionResults, describe_prediction
     from minrank.launch.plan import plan_task
     from minrank.tasks.file import FileTask
 
@@ -71,14 +69,7 @@ def main(arguments: Sequence[str]) -> int:
         value=read_value(keys.value, task.signature.input_size) if keys.value else None,
         method=keys.method,
     )
-    tables = prediction_exhibits(asdict(found))[1]
-    if "spectrum" in tables:
-        del tables["spectrum"][1 + (found.predicted_rank or 0) + _SHOWN_PAST_THE_RANK :]
-    for rows in tables.values():
-        print(aligned(rows), end="\n\n")
-    if found.noise_level:
-        print(f"The noise level is {found.noise_level:.3g}.")
-    print(found.sentence)
+    print(describe_prediction(asdict(found)))
     folder = OutFolder.create(Path(keys.out) if keys.out else None, "predict", "prediction")
     own = {k: v for k, v in asdict(keys).items() if v is not None and k not in ("out", "logger")}
     PredictionResults(folder).store(asdict(found), settings | own)

@@ -7,9 +7,11 @@ from typing import Any
 from minrank.render.charts import Charts, Figure, figure
 from minrank.render.page import Page
 from minrank.render.results import Exhibits, Results
-from minrank.render.tables import as_table
-from minrank.store.files import write_atomic, write_json
+from minrank.render.tables import aligned, as_table
+from minrank.store.files import blaming, write_atomic, write_json
 from minrank.store.provenance import provenance
+
+_SHOWN_PAST_THE_RANK = 3
 
 
 class PredictionResults(Results):
@@ -17,18 +19,36 @@ class PredictionResults(Results):
         self.folder.write_manifest("prediction")
         stored = {"kind": "prediction", "complete": True, **prediction, "settings": settings}
         write_json(self.folder.summary, stored | provenance(), sealed=True)
-        charts, tables = prediction_exhibits(stored)
-        values = {
-            "title": self.folder.path.name,
-            "subtitle": self.about(),
-            "sentence": stored["sentence"],
-            "charts": charts,
-            "tables": tables,
-        }
-        write_atomic(self.folder.report, Page(__package__, "prediction.html", values).standalone())
+        self.rebuild()
+
+    def rebuild(self) -> tuple[str, bool]:
+        if not (stored := self.summary()):
+            return "The prediction has not finished: run the command again.", False
+        with blaming(self.folder.summary):
+            charts, tables = prediction_exhibits(stored)
+            values = {
+                "title": self.folder.path.name,
+                "subtitle": self.about(),
+                "sentence": stored["sentence"],
+                "charts": charts,
+                "tables": tables,
+            }
+            page = Page(__package__, "prediction.html", values).standalone()
+            said = describe_prediction(stored)
+        write_atomic(self.folder.report, page)
+        return said, True
 
     def make_exhibits(self) -> Exhibits:
         return prediction_exhibits(summary) if (summary := self.summary()) else ({}, {})
+
+
+def describe_prediction(summary: Mapping[str, Any]) -> str:
+    """Return what the command prints."""
+    tables = prediction_exhibits(summary)[1]
+    if "spectrum" in tables:
+        del tables["spectrum"][1 + (summary["predicted_rank"] or 0) + _SHOWN_PAST_THE_RANK :]
+    noise = f"The noise level is {summary['noise_level']:.3g}.\n" if summary["noise_level"] else ""
+    return "\n\n".join([*map(aligned, tables.values()), noise + summary["sentence"]])
 
 
 def prediction_exhibits(summary: Mapping[str, Any]) -> Exhibits:

@@ -8,13 +8,14 @@ from typing import Any, get_args
 from minrank.errors import MinrankError, check_among
 from minrank.features.reproduce import claims as package
 from minrank.features.reproduce.claim import Claim, Lab, Paper
-from minrank.features.reproduce.results import store_claims
+from minrank.features.reproduce.results import ReproductionResults, describe_claim
 from minrank.render.charts import figure
 from minrank.render.export import export_figure
 from minrank.render.view import View, for_paper
-from minrank.store.files import WriteError, write_atomic, write_csv
+from minrank.store.files import WriteError, csv_text
 from minrank.store.invocation import invoked
 from minrank.store.out import OutFolder
+from minrank.store.owned import Contents, OwnedFiles
 
 
 def all_claims() -> list[Claim]:
@@ -47,18 +48,23 @@ def reproduce(
 ) -> bool:
     """Return whether every claim could be measured. One that differs is a result like any other."""
     entries: list[dict[str, Any]] = []
+    results = ReproductionResults(folder)
     with folder.locked(show):
+        results.require_ours()
         folder.write_manifest("reproduction")
         for claim in claims:
             # The command would not resume one of the claim's sweeps, given that as its out.
             with invoked(None):
-                entries.append(_measure(claim, lab, folder))
-            show(f"{claim.name}: {entries[-1]['verdict']}. {entries[-1]['measured']}")
-            store_claims(entries, len(claims), lab.seed, folder)
+                entry, figures = _measure(claim, lab, folder)
+            entries.append(entry)
+            show(describe_claim(entry))
+            results.store(entries, len(claims), lab.seed)
+            OwnedFiles(folder.path).write(figures)
     return all(entry["chart"] for entry in entries)
 
 
-def _measure(claim: Claim, lab: Lab, folder: OutFolder) -> dict[str, Any]:
+def _measure(claim: Claim, lab: Lab, folder: OutFolder) -> tuple[dict[str, Any], Contents]:
+    """Return the claim's entry, and its files in figures/."""
     entry: dict[str, Any] = {"claim": claim.name}
     entry |= {key: getattr(claim, key) for key in ("paper", "source", "statement", "criterion")}
     lab.presets_run.clear()
@@ -72,17 +78,18 @@ def _measure(claim: Claim, lab: Lab, folder: OutFolder) -> dict[str, Any]:
             "verdict": "inconclusive",
             "presets": "",
             "chart": None,
-        }
+        }, {}
     chart = figure(finding.figure, finding.rows)
-    write_csv(folder.path / "figures" / f"{claim.name}.csv", finding.rows)
-    write_atomic(
-        folder.path / "figures" / f"{claim.name}.pdf",
-        export_figure(for_paper(chart, View()), "pdf"),
-    )
+    figures: Contents = {
+        folder.path / "figures" / f"{claim.name}.csv": csv_text(finding.rows),
+        folder.path / "figures" / f"{claim.name}.pdf": export_figure(
+            for_paper(chart, View()), "pdf"
+        ),
+    }
     presets = " ".join(dict.fromkeys(lab.presets_run))
     return entry | {
         "measured": finding.measured,
         "verdict": finding.verdict,
         "presets": presets,
         "chart": chart,
-    }
+    }, figures

@@ -50,7 +50,10 @@ def main(arguments: Sequence[str]) -> int:
     )
     Request.of(compose_points(["logger=csv", *passed], False, []))
     folder = OutFolder.create(
-        Path(keys.out) if keys.out else None, "reproduce", "reproduction", ["claims.csv"]
+        Path(keys.out) if keys.out else None,
+        "reproduce",
+        "reproduction",
+        ["claims.csv", "charts.json"],
     )
     lab = Lab(
         compose=lambda own: compose_points([*own, "logger=csv", *passed], True, []),

@@ -1,5 +1,9 @@
 """Measured claims, as claims.csv, summary.json and the report."""
 
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from minrank.config.catalog import Settings
@@ -7,23 +11,100 @@ from minrank.errors import counted
 from minrank.render.page import Page
 from minrank.render.results import Exhibits, Results
 from minrank.render.tables import as_table
-from minrank.store.files import blaming, write_atomic, write_csv, write_json
-from minrank.store.out import OutFolder
+from minrank.render.view import Spec
+from minrank.store.files import DamagedFile, blaming, csv_text, read_json, write_atomic, write_json
+from minrank.store.owned import OwnedFiles
 from minrank.store.provenance import provenance
 
+Entry = dict[str, Any]
+
 _COLUMNS = ("claim", "source", "criterion", "measured", "verdict")
+_CHART_IN_REPORT = (
+    r'(?s)<h2 id="(\w+)">(?:(?!<h2).)*?<script type="application/json">(.*?)</script>'
+)
+_UNFINISHED = "Some claims are not measured yet: run the command again with the same out."
 
 
 class ReproductionResults(Results):
+    @property
+    def table(self) -> Path:
+        return self.folder.path / "claims.csv"
+
+    @property
+    def charts_file(self) -> Path:
+        return self.folder.path / "charts.json"
+
+    def require_ours(self) -> None:
+        """Refuse a folder in which new claims would replace a table that the user changed."""
+        owned = OwnedFiles(self.folder.path)
+        with suppress(DamagedFile), blaming(self.folder.summary):
+            owned.claim({self.table: csv_text(self.summary().get("claims", []), _COLUMNS)})
+        owned.require([self.table])
+
+    def store(self, entries: list[Entry], total: int, seed: int) -> None:
+        rows = [{key: value for key, value in entry.items() if key != "chart"} for entry in entries]
+        self._write_charts({entry["claim"]: entry["chart"] for entry in entries if entry["chart"]})
+        sentence = _tally([row["verdict"] for row in rows])
+        summary = {"kind": "reproduction", "complete": len(rows) == total, "sentence": sentence}
+        summary |= {"seed": seed, "claims": rows, **provenance()}
+        write_json(self.folder.summary, summary, sealed=True)
+        self.rebuild()
+
+    def rebuild(self) -> tuple[str, bool]:
+        if not (summary := self.summary()):
+            return _UNFINISHED, False
+        with blaming(self.folder.summary):
+            claims, charts = self._claims(), self._charts()
+            sentence = _tally([claim["verdict"] for claim in claims])
+            entries = [claim | {"chart": charts.get(claim["claim"])} for claim in claims]
+            values = {"title": "Claims", "sentence": sentence, "claims": entries}
+            page = Page(__package__, "claims.html", values).standalone()
+            said = [*map(describe_claim, claims), "", sentence]
+            said += [] if summary["complete"] else [_UNFINISHED]
+        if not self.charts_file.exists():
+            self._write_charts(charts)
+        write_atomic(self.folder.report, page)
+        self.require_ours()
+        OwnedFiles(self.folder.path).write({self.table: csv_text(claims, _COLUMNS)})
+        return "\n".join(said), summary["complete"] and not any(map(_failed, claims))
+
     def settings(self) -> Settings:
         with blaming(self.folder.summary):
-            papers = dict.fromkeys(claim["paper"] for claim in self.summary().get("claims", []))
-            return {"paper": ",".join(papers)}
+            return {"paper": ",".join(dict.fromkeys(claim["paper"] for claim in self._claims()))}
 
     def make_exhibits(self) -> Exhibits:
-        claims = self.summary().get("claims", [])
+        claims, charts = self._claims(), self._charts()
         rows = [{key: claim[key] for key in ("claim", "verdict", "measured")} for claim in claims]
-        return {}, {"claims": as_table(rows)} if rows else {}
+        # The names become those of files.
+        drawn = {name: spec.copy for name, spec in charts.items() if name.isidentifier()}
+        return drawn, {"claims": as_table(rows)} if rows else {}
+
+    def _claims(self) -> list[Entry]:
+        """A claim that could not be measured names its sweep, which lies in this folder."""
+        return [
+            claim | {"measured": claim["measured"].replace(f"{self.folder.path}/", "")}
+            for claim in self.summary().get("claims", [])
+        ]
+
+    def _charts(self) -> dict[str, Spec]:
+        self.folder.refuse_links(self.folder.path, [self.charts_file.name])
+        if self.charts_file.exists():
+            return dict(read_json(self.charts_file)["charts"])
+        # Earlier releases stored them only there.
+        page = self.folder.report.read_text("utf-8") if self.folder.report.exists() else ""
+        return {name: json.loads(spec) for name, spec in re.findall(_CHART_IN_REPORT, page)}
+
+    def _write_charts(self, charts: dict[str, Spec]) -> None:
+        write_json(self.charts_file, {"charts": charts}, sealed=True)
+
+
+def describe_claim(entry: Entry) -> str:
+    return f"{entry['claim']}: {entry['verdict']}. {entry['measured']}"
+
+
+def _failed(claim: Entry) -> bool:
+    """Only a measurement that ran to its end lists its presets."""
+    return claim["verdict"] == "inconclusive" and not claim["presets"]
 
 
 def _tally(verdicts: list[str]) -> str:
@@ -41,18 +122,4 @@ def _tally(verdicts: list[str]) -> str:
         f"Of {counted(len(verdicts), 'claim')}: {said('holds', 'holds', 'hold')}, "
         f"{said('differs', 'differs', 'differ')} and "
         f"{said('inconclusive', 'is', 'are')} inconclusive."
-    )
-
-
-def store_claims(entries: list[dict[str, Any]], total: int, seed: int, folder: OutFolder) -> None:
-    rows = [{key: value for key, value in entry.items() if key != "chart"} for entry in entries]
-    sentence = _tally([row["verdict"] for row in rows])
-    write_csv(folder.path / "claims.csv", rows, first=_COLUMNS)
-    summary = {"kind": "reproduction", "complete": len(rows) == total, "sentence": sentence}
-    write_json(folder.summary, summary | {"seed": seed, "claims": rows, **provenance()})
-    write_atomic(
-        folder.report,
-        Page(
-            __package__, "claims.html", {"title": "Claims", "sentence": sentence, "claims": entries}
-        ).standalone(),
     )
