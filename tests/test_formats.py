@@ -287,7 +287,7 @@ X, Y = map(np.array, DATA["vectors to vectors"])
     [
         ((X * [1, 1e-200, 1], Y), "X in .* column 1. Rescale"),
         ({"X": X, "Y": Y, "X_val": X * [1, 1, 1e60], "Y_val": Y}, "X_val in .* column 2"),
-        ({"X": X, "Y": Y, "X_test": X, "Y_test": Y + 1e60}, "Y_test in"),
+        ({"X": X, "Y": Y, "X_test": -X, "Y_test": Y + 1e60}, "Y_test in"),
         ((X[:4], Y[:4]), "too few for three parts"),
         ((X[:7], Y[:7]), "too few sequences for three parts"),
         (([*VECTORS, np.ones((2, 4))], np.arange(41) % 2), r"X\[40\] has shape"),

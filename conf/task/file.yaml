@@ -16,5 +16,6 @@ position_column: null  # the order of a sequence's rows; without one, the file's
 input_columns: null  # a name, a pattern such as pixel*, or a list; null takes the other numeric columns
 target_columns: null  # likewise; null takes label, target or y
 split_column: null  # says train, validation or test
+group_column: null  # sequences that share its value, such as a subject, stay on one side of each split
 encoding: null  # of a table of text, such as cp1251; null detects it
 inputs: null  # a lone input column holds tokens or vectors; null takes text and whole numbers as tokens

@@ -136,7 +136,7 @@ def _try_out(spec: RunSettings, memory: int) -> PlannedRun:
     return replace(
         run,
         is_relative=task.criterion.target is None,
-        notes=tuple(filter(None, [task.describe(), built])),
+        notes=tuple(filter(None, [task.describe(), *task.split_notes, built])),
     )
 
 

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from minrank.errors import MinrankError, counted
 from minrank.signature import IGNORED, Bound, Signature, Split, Traits
 from minrank.tasks.batches import BatchOrder
+from minrank.tasks.own_split import OwnSplit, checked_split
 from minrank.tasks.units import Units
 
 _LIGHTNING_DEFAULT_EPOCHS = 1000
@@ -70,12 +71,30 @@ class Task(LightningDataModule):
 
     @cached_property
     def splits(self) -> tuple[Split, Split]:
-        return self.generate()
+        if not self.may_overlap:
+            return self.generate()
+        return self._own_split.train, self._own_split.held_out
+
+    @property
+    def may_overlap(self) -> bool:
+        """Whether to search what `generate` returns for copies, overlapping windows and groups."""
+        cls = type(self)
+        return cls.splits is Task.splits and not cls.generate.__module__.startswith("minrank.")
+
+    @property
+    def split_notes(self) -> tuple[str, ...]:
+        """Sentences for the user on what that search found."""
+        return self._own_split.notes if self.may_overlap else ()
+
+    @cached_property
+    def _own_split(self) -> OwnSplit:
+        return checked_split(*self.generate(), type(self).__name__)
 
     def three_parts(self, validation_share: float) -> tuple[Split, Split, Split]:
         """Return the data to train on, to choose on, and to judge on.
 
         By default the second part is a random share of the training data, and the third is held out.
+        Sequences that overlap, or have the same `group`, stay on one side.
         """
         train, held_out = self.splits
         count = round(validation_share * len(train["x"]))
@@ -84,6 +103,8 @@ class Task(LightningDataModule):
                 f"{counted(len(train['x']), 'training sequence')} are too few to set "
                 f"trainer.validation={validation_share:g} of them aside. Give more data, or change that share."
             )
+        if self.may_overlap and self._own_split.groups:
+            return *self._own_split.divide(validation_share, type(self).__name__), held_out
         order = torch.from_numpy(np.random.default_rng(0).permutation(len(train["x"])))
         return take(train, order[count:]), take(train, order[:count]), held_out
 

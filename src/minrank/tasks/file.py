@@ -19,8 +19,10 @@ from minrank.signature import Signature, Split
 from minrank.tasks.arrays import NAMES, Contents, format_of, listed, read_arrays
 from minrank.tasks.base import Criterion, Task, position_mean
 from minrank.tasks.columns import table_arrays
+from minrank.tasks.groups import require_groups
 from minrank.tasks.layout import Dataset, MaskMeaning, Part, Targets, interpret
 from minrank.tasks.lazy import CHUNK_NUMBERS
+from minrank.tasks.own_split import with_groups
 from minrank.tasks.roles import ColumnKeys, Inputs, Names
 from minrank.tasks.standardise import fit_units, standardised, standardised_bytes
 from minrank.tasks.table import open_table
@@ -33,6 +35,8 @@ _ENOUGH_SEQUENCES, _ENOUGH_NUMBERS = 1000, 2**23
 _BYTES_TO_OBSERVE = 32
 # A chunk is copied a few times, in float64, as it is checked and standardised.
 _BYTES_TO_STANDARDISE = 48
+# For each sequence, while overlaps are sought.
+_BYTES_TO_GROUP = 400
 
 
 class FileTask(Task):
@@ -58,6 +62,7 @@ class FileTask(Task):
         input_columns: names, or patterns such as `pixel*`.
         target_columns: names or patterns.
         split_column: the column that says train, validation or test.
+        group_column: sequences that share its value stay on one side of each split.
         encoding: of a table of text, such as `cp1251`.
         inputs: whether a lone input column holds `tokens`, or `vectors` of width 1.
     """
@@ -88,6 +93,7 @@ class FileTask(Task):
         input_columns: Names = None,
         target_columns: Names = None,
         split_column: str | None = None,
+        group_column: str | None = None,
         encoding: str | None = None,
         inputs: Inputs = None,
     ) -> None:
@@ -105,6 +111,7 @@ class FileTask(Task):
             input_columns=input_columns,
             target_columns=target_columns,
             split_column=split_column,
+            group_column=group_column,
             inputs=inputs,
         )
         self._three_parts: dict[float, tuple[Split, Split, Split]] = {}
@@ -121,7 +128,7 @@ class FileTask(Task):
             self._require_enough(train, second)
             self._three_parts[validation_share] = (
                 self._standardised(train),
-                self._standardised(second),
+                with_groups(self._standardised(second), second.groups),
                 self._held_out,
             )
         return self._three_parts[validation_share]
@@ -134,6 +141,7 @@ class FileTask(Task):
         return (
             data.reading_bytes
             + _BYTES_TO_STANDARDISE * min(numbers, CHUNK_NUMBERS)
+            + _BYTES_TO_GROUP * sum(len(part.rows) for part in parts)
             + sum(standardised_bytes(part, self.units) for part in parts)
         )
 
@@ -192,7 +200,7 @@ class FileTask(Task):
             reading += "; masked positions are padding"
         elif any(len(y) < rows * signature.seq_len for y, rows in self._position_targets()):
             reading += "; masked positions are seen but not scored"
-        return " ".join([reading + ".", *self._describe_parts(), *data.notes])
+        return " ".join([reading + ".", *self._describe_parts(), *data.split_notes, *data.notes])
 
     @property
     def file_notes(self) -> tuple[str, ...]:
@@ -266,7 +274,8 @@ class FileTask(Task):
         for key, value in (vars(self._column_keys) | {"encoding": self.encoding}).items():
             if value is not None:
                 raise MinrankError(
-                    f"task.{key} is for tables, and {self.path} holds arrays. Remove it."
+                    f"task.{key} is for tables, and {self.path} holds arrays. Remove it"
+                    + (", and save an array named groups." if key == "group_column" else ".")
                 )
         return read_arrays(self.path, ["X"] if self.next_token else ["X", "Y"], NAMES)
 
@@ -293,7 +302,8 @@ class FileTask(Task):
 
     @cached_property
     def _held_out(self) -> Split:
-        return self._standardised(self._data.held_out)
+        part = self._data.held_out
+        return with_groups(self._standardised(part), part.groups)
 
     def _standardised(self, part: Part) -> Split:
         return standardised(part, self.units)
@@ -306,6 +316,7 @@ class FileTask(Task):
         return train.divide(share, self.seed, most)
 
     def _require_enough(self, train: Part, second: Part) -> None:
+        require_groups(str(self.path), [train.groups, second.groups])
         sizes = [part.distinct for part in (train, second, self._data.held_out)]
         if min(sizes) < 2 or not (train.has_targets and second.has_targets):
             raise MinrankError(

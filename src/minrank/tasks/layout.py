@@ -24,13 +24,17 @@ from minrank.tasks.arrays import (
     require_finite,
     require_real,
 )
+from minrank.tasks.groups import Groups, describe_groups, find_groups, require_groups, without_leaks
 from minrank.tasks.lazy import chunks
+from minrank.tasks.rows import Rows
 from minrank.tasks.spelling import first_gap, is_inexact
+from minrank.tasks.windows import first_equal
 
 Targets = Literal["auto", "vectors", "labels"]
 MaskMeaning = Literal["auto", "padding", "scored"]
 
 _FEWEST_SEQUENCES = 5
+_TITLES = {"": "training", "_val": "validation", "_test": "test"}
 # A loaded model has a logit for every label up to the largest. Token ids need only be exact.
 _LARGEST_LABEL, _LARGEST_TOKEN = 10**7, 2**53 - 1
 
@@ -49,6 +53,13 @@ class Part:
     scoring: tuple[np.ndarray, ...] = ()
     """Masks that are 0 where the target does not count."""
     labelled: bool = False
+    found_groups: Groups | None = None
+
+    @property
+    def groups(self) -> Groups:
+        """How its rows depend on each other, which is known once the arrays are understood."""
+        assert self.found_groups is not None
+        return self.found_groups
 
     @property
     def row_numbers(self) -> int:
@@ -90,15 +101,12 @@ class Part:
         return np.fromiter((hash(row.tobytes()) for row in inputs), np.int64, len(self.rows))
 
     def divide(self, share: float, seed: int, most: float = math.inf) -> tuple["Part", "Part"]:
-        """Return the rest and a random share, keeping the copies of a sequence on one side."""
-        _, first, copy_of = np.unique(self.fingerprints, return_index=True, return_inverse=True)
-        count = min(max(round(share * len(first)), 1), len(first) - 1, most)
-        order = np.random.default_rng(seed).permutation(len(first))
-        held = order[first.argsort().argsort()[copy_of]] < count
-        return self._only(~held), self._only(held)
+        """Return the rest and a share, keeping dependent sequences on one side."""
+        rest, held = self.groups.divide(share, seed, most)
+        return self.only(rest, self.groups), self.only(held, self.groups)
 
-    def _only(self, chosen: np.ndarray) -> "Part":
-        part = replace(self, rows=self.rows[chosen])
+    def only(self, chosen: np.ndarray, groups: Groups) -> "Part":
+        part = replace(self, rows=self.rows[chosen], found_groups=groups[chosen])
         vars(part)["fingerprints"] = self.fingerprints[chosen]
         return part
 
@@ -130,6 +138,8 @@ class Dataset:
     """The most memory that reading took."""
     revisions: Sequence[str] = ()
     """A word for each way in which runs of format 2 misread or missplit this file."""
+    split_notes: Sequence[str] = ()
+    """Sentences on the sequences that depend on each other."""
 
     @property
     def train(self) -> Part:
@@ -196,6 +206,9 @@ def interpret(
         affine=True,
         test_seq_len=longest if longest > length else None,
     )
+    given = sum(len(part.rows) for part in parts)
+    parts, split_notes = _grouped(path, parts, arrays)
+    regrouped = sum(len(part.rows) for part in parts) < given or _is_regrouped(parts)
     if len(parts) == 1:
         if parts[0].distinct < _FEWEST_SEQUENCES:
             raise MinrankError(
@@ -204,6 +217,11 @@ def interpret(
                 "hundreds are better."
             )
         parts = list(parts[0].divide(held_out, seed))
+        require_groups(str(path), [part.groups for part in parts])
+        if dropped := given - sum(len(part.rows) for part in parts):
+            split_notes.append(
+                f"Dropped {counted(dropped, 'window')} on the border between training and test."
+            )
     if not all(part.has_targets for part in parts):
         raise MinrankError(
             f"{path} has too few scored positions to train on some and hold some out."
@@ -218,11 +236,56 @@ def interpret(
         label_names=label_names,
         columns=contents.columns,
         notes=contents.notes,
-        revisions=contents.revisions,
+        revisions=[*contents.revisions, *(["groups"] if regrouped else [])],
+        split_notes=split_notes,
         reading_bytes=max(
             contents.reading_bytes, sum(a.nbytes for a in arrays.values() if not is_mapped(a))
         ),
     )
+
+
+def _grouped(
+    path: Path, parts: list[Part], arrays: dict[str, np.ndarray]
+) -> tuple[list[Part], list[str]]:
+    """Give each part its groups, and set aside what leaks between the file's own parts."""
+    names = [_group_names(path, part, arrays) for part in parts]
+    if len({own is None for own in names}) > 1:
+        part = next(part for part, own in zip(parts, names, strict=True) if own is None)
+        raise MinrankError(
+            f"{path} has no groups{part.suffix}. Save the groups of every part, or of none."
+        )
+    rows = [Rows(part.x, part.hiding) for part in parts]
+    found = find_groups(rows, [part.y for part in parts], names)
+    found[0] = found[0].with_copies(parts[0].fingerprints)
+    kept, notes = without_leaks(
+        found,
+        [_TITLES[part.suffix] for part in parts],
+        str(path),
+        "Give all sequences as one part, with no X_val, X_test or split column, and minrank makes "
+        "a split that keeps them apart.",
+    )
+    parts = [part.only(*own) for part, *own in zip(parts, kept, found, strict=True)]
+    return parts, [*describe_groups(found), *notes]
+
+
+def _group_names(path: Path, part: Part, arrays: dict[str, np.ndarray]) -> np.ndarray | None:
+    if (names := arrays.get(f"groups{part.suffix}")) is None:
+        return None
+    label = f"groups{part.suffix} in {path}"
+    if names.shape not in ((len(part.x),), (len(part.x), 1)):
+        raise MinrankError(
+            f"{label} has shape {names.shape}, and X{part.suffix} has {len(part.x)} sequences. "
+            "Give one value for each."
+        )
+    if names.dtype.kind == "f":
+        require_finite(label, [as_float64(names)])
+    return names.ravel()
+
+
+def _is_regrouped(parts: list[Part]) -> bool:
+    """Whether a part that is drawn from the first differs from one that keeps only copies together."""
+    groups, copies = first_equal(parts[0].groups.group), first_equal(parts[0].fingerprints)
+    return len(parts) < len(SUFFIXES) and not np.array_equal(groups, copies)
 
 
 def _kept(masks: Sequence[np.ndarray], rows: np.ndarray) -> Tensor:
