@@ -27,6 +27,7 @@ from minrank.tasks.roles import ColumnKeys, Inputs, Names
 from minrank.tasks.standardise import fit_units, standardised, standardised_bytes
 from minrank.tasks.table import open_table
 from minrank.tasks.units import Units
+from minrank.tasks.vocabulary import Vocabulary, fit_vocabulary
 
 _VARIANCE_TOLERANCE, _NAT_TOLERANCE = 1e-3, 0.02
 # The second part is measured at every evaluation, so it stops growing when it has passed both.
@@ -117,7 +118,7 @@ class FileTask(Task):
         self._three_parts: dict[float, tuple[Split, Split, Split]] = {}
 
     def generate(self) -> tuple[Split, Split]:
-        return self._standardised(self._data.train), self._held_out
+        return standardised(self._data.train, self.units, self._vocabulary), self._held_out
 
     def three_parts(self, validation_share: float) -> tuple[Split, Split, Split]:
         """The second part is X_val where the file also has X_test, and else a share of X."""
@@ -127,8 +128,8 @@ class FileTask(Task):
             train, second = self._train_and_second(validation_share)
             self._require_enough(train, second)
             self._three_parts[validation_share] = (
-                self._standardised(train),
-                with_groups(self._standardised(second), second.groups),
+                standardised(train, self.units, self._vocabulary),
+                self._to_measure(second),
                 self._held_out,
             )
         return self._three_parts[validation_share]
@@ -159,13 +160,19 @@ class FileTask(Task):
 
     @property
     def revision(self) -> str | None:
-        words = [*self._data.revisions, *(["column_scales"] if self._scales_columns else [])]
+        own = {"column_scales": self._scales_columns, "unknown_token": self._vocabulary}
+        words = [*self._data.revisions, *(word for word, applies in own.items() if applies)]
         return "+".join(words) or None
 
     @property
     def signature(self) -> Signature:
-        _ = self._units  # Fitting them finds the faults of scale.
-        return replace(self._data.signature, causal=self.causal or self.next_token)
+        # Fitting the units finds the faults of scale.
+        signature, unknown = self._data.signature, self._units.unknown_token
+        return replace(
+            signature,
+            input_size=signature.input_size if unknown is None else unknown + 1,
+            causal=self.causal or self.next_token,
+        )
 
     @cached_property
     def criterion(self) -> Criterion:
@@ -281,7 +288,12 @@ class FileTask(Task):
 
     @cached_property
     def _units(self) -> Units:
-        return fit_units(self._data, by_column=self._scales_columns)
+        return fit_units(self._data, self._vocabulary, by_column=self._scales_columns)
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary | None:
+        train = self._train_and_second(FileTask.validation_share)[0]
+        return fit_vocabulary(self._data, train, self.seed)
 
     @property
     def _scales_columns(self) -> bool:
@@ -302,11 +314,10 @@ class FileTask(Task):
 
     @cached_property
     def _held_out(self) -> Split:
-        part = self._data.held_out
-        return with_groups(self._standardised(part), part.groups)
+        return self._to_measure(self._data.held_out)
 
-    def _standardised(self, part: Part) -> Split:
-        return standardised(part, self.units)
+    def _to_measure(self, part: Part) -> Split:
+        return with_groups(standardised(part, self.units), part.groups)
 
     def _train_and_second(self, share: float) -> tuple[Part, Part]:
         train, *others = self._data.parts
@@ -359,6 +370,8 @@ class FileTask(Task):
             return f"vectors of width {size}"
         if self.units.token_ids is None and self.units.token_names is None:
             return f"token ids under {size}"
+        if self.units.unknown_token:
+            return f"tokens of {size - 1} kinds and one for rare and unknown words"
         return f"tokens of {size} kinds"
 
     def _describe_targets(self) -> str:

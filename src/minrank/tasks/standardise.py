@@ -5,7 +5,6 @@ from functools import partial
 from itertools import chain
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from minrank.errors import MinrankError
@@ -14,6 +13,7 @@ from minrank.tasks.base import pad
 from minrank.tasks.layout import Dataset, Part
 from minrank.tasks.lazy import Reader, bytes_held, tensor_of
 from minrank.tasks.units import Extent, Units, deviation, deviations, whitening
+from minrank.tasks.vocabulary import Vocabulary
 
 # Squared errors must stay inside float64.
 _LARGEST_SCALE = 1e100
@@ -23,17 +23,19 @@ _FARTHEST_HELD_OUT = 1e6
 _ROUNDING_SPAN = 1e-4
 
 
-def fit_units(data: Dataset, *, by_column: bool) -> Units:
+def fit_units(data: Dataset, vocabulary: Vocabulary | None, *, by_column: bool) -> Units:
     """Means and scales come from the training part. `by_column` scales each column of Y apart."""
     x_mean = x_map = y_mean = None
     y_scale: float | Tensor = 1.0
-    rarest_token = 0
+    token_ids, token_names = _if_gaps(data.tokens), data.token_names
     if data.tokens is None:
         extent = _checked_extent(data, "X", _inputs, by_column=True)
         x_mean, x_map = extent.mean, whitening(_inputs(data.train), extent)
     else:
-        counts = _counts(data, "X", data.tokens, _inputs)
-        rarest_token = int(counts.argmin())
+        _require_varied(data, "X", _inputs)
+    if vocabulary:
+        token_ids = vocabulary.known
+        token_names = token_names and [token_names[index] for index in token_ids.tolist()]
     if data.labels is None:
         extent = _checked_extent(data, "Y", _targets, by_column=by_column)
         y_mean = extent.mean
@@ -41,23 +43,29 @@ def fit_units(data: Dataset, *, by_column: bool) -> Units:
             _column_scales(data, extent) if by_column else deviation(_targets(data.train), extent)
         )
     else:
-        _counts(data, "Y", data.labels, _targets)
+        _require_varied(data, "Y", _targets)
     return Units(
         x_mean=x_mean,
         x_map=x_map,
         y_mean=y_mean,
         y_scale=y_scale,
-        token_ids=_if_gaps(data.tokens),
+        token_ids=token_ids,
         label_ids=_if_gaps(data.labels),
-        token_names=data.token_names,
+        token_names=token_names,
         label_names=data.label_names,
-        rarest_token=rarest_token,
+        unknown_token=len(vocabulary.known) if vocabulary else None,
     )
 
 
-def standardised(part: Part, units: Units) -> Split:
-    """Return the part as a model trains on it. Large arrays are left where they are."""
-    return {key: tensor_of(read, part.rows) for key, read in _readers(part, units).items()}
+def standardised(part: Part, units: Units, hiding: Vocabulary | None = None) -> Split:
+    """Return the part as a model trains on it. Large arrays are left where they are.
+
+    `hiding` is for the training part, some of whose words it hides.
+    """
+    readers = _readers(part, units)
+    if hiding:
+        readers["x"] = partial(_with_hidden_words, readers["x"], hiding)
+    return {key: tensor_of(read, part.rows) for key, read in readers.items()}
 
 
 def standardised_bytes(part: Part, units: Units) -> int:
@@ -76,6 +84,10 @@ def _readers(part: Part, units: Units) -> dict[str, Reader]:
 
 def _encoded_x(part: Part, units: Units, rows: np.ndarray) -> Tensor:
     return pad(units.encode_x(part.inputs(rows)), part.attended(rows) if part.hiding else None)
+
+
+def _with_hidden_words(read: Reader, vocabulary: Vocabulary, rows: np.ndarray) -> Tensor:
+    return vocabulary.hide(read(rows), rows)
 
 
 def _encoded_y(part: Part, units: Units, rows: np.ndarray) -> Tensor:
@@ -105,15 +117,9 @@ def _if_gaps(ids: Tensor | None) -> Tensor | None:
     return None if ids is None or ids[-1] == len(ids) - 1 else ids
 
 
-def _counts(
-    data: Dataset, name: str, ids: Tensor, values: Callable[[Part], Iterator[Tensor]]
-) -> Tensor:
-    counts = torch.zeros_like(ids)
-    for chunk in values(data.train):
-        counts += torch.searchsorted(ids, chunk.long()).bincount(minlength=len(ids))
-    if counts.count_nonzero() < 2:
+def _require_varied(data: Dataset, name: str, values: Callable[[Part], Iterator[Tensor]]) -> None:
+    if not Extent.of(chunk[:, None] for chunk in values(data.train)).spread.any():
         raise _constant(f"{name} in {data.path}")
-    return counts
 
 
 def _checked_extent(

@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from minrank.errors import MinrankError
 from minrank.signature import IGNORED
 from minrank.tasks.spelling import composed
 
@@ -41,8 +42,10 @@ class Units:
     """The user's text for each of the model's tokens, if the data held text."""
     label_names: list[str] | list[int] | None = None
     """The user's label for each class, if the labels cannot be indices of logits."""
-    rarest_token: int = 0
-    """The model's token that stands in for one that the data never held."""
+    unknown_token: int | None = None
+    """The model's token for all that `token_ids` lacks, if it was trained with one."""
+    rarest_token: int | None = None
+    """What a model that was stored in format 2 reads in its place."""
 
     @property
     def loss_scale(self) -> float:
@@ -53,7 +56,13 @@ class Units:
     def encode_x(self, x: Tensor) -> Tensor:
         if self.x_mean is not None and self.x_map is not None:
             return ((x.double() - self.x_mean.to(x.device)) @ self.x_map.to(x.device)).float()
-        return x.long() if self.token_ids is None else _places(self.token_ids, x)
+        if self.token_ids is None:
+            return x.long()
+        places = _places(self.token_ids, x)
+        if self.unknown_token is None:
+            return places
+        is_known = self.token_ids.to(x.device)[places.clamp(max=self.unknown_token - 1)] == x
+        return places.where(is_known, self.unknown_token)
 
     def encode_y(self, y: Tensor) -> Tensor:
         if self.y_mean is not None:
@@ -73,20 +82,26 @@ class Units:
         return logits.index_copy(-1, self.label_ids.to(y.device), y)
 
     def encode_tokens(self, tokens: ArrayLike, attended: Tensor | None) -> Tensor:
-        """Number new inputs as the data were numbered, and warn of tokens that those never held."""
+        """Number new inputs as the data were numbered, and warn of tokens that the model lacks."""
         given = np.asarray(tokens)
         known = np.asarray(self.token_ids if self.token_names is None else self.token_names)
         # Runs of format 2 may hold decomposed accents, which sort elsewhere.
         order = (known := composed(known)).argsort(kind="stable")
         places = order[np.searchsorted(known, given, sorter=order).clip(max=len(known) - 1)]
         new = known[places] != given
+        stand_in = self.rarest_token if self.unknown_token is None else self.unknown_token
         if (read := new if attended is None else new & attended.numpy()).any():
+            token = given[read][0]
+            if stand_in is None:
+                raise MinrankError(
+                    f"The data held no token {token}, and their ids were a closed set. Leave it "
+                    "out, or train on the tokens as text, which adds a token for unknown ones."
+                )
+            name = "unknown" if self.unknown_token else f"the rarest one, {known[stand_in]}"
             warnings.warn(
-                f"The data held no token {given[read][0]}. Such tokens are read as the rarest one, "
-                f"{known[self.rarest_token]}.",
-                stacklevel=2,
+                f"The model lacks the token {token}, and reads it as {name}.", stacklevel=2
             )
-        return torch.from_numpy(np.where(new, self.rarest_token, places))
+        return torch.from_numpy(np.where(new, stand_in or 0, places))
 
 
 def _places(known: Tensor, values: Tensor) -> Tensor:
