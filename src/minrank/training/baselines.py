@@ -16,6 +16,7 @@ from minrank.training.evaluation import measure
 
 _MOST_INPUTS, _MOST_OUTPUTS, _MOST_WEIGHTS = 2**23, 2**21, 2**20
 _ROUNDS, _STEPS_A_ROUND, _PATIENCE = 60, 3, 8
+_RIDGE_PENALTIES = (1, 0.3, 0.1, 0.03, 0.01, 1e-3, 1e-4, 1e-6)
 
 
 class Constant(Model):
@@ -77,7 +78,13 @@ def fit_baselines(task: Task, validation_share: float | None) -> Fits:
     else:  # The held-out data judge, and so must not choose.
         rows = torch.arange(len(sample["x"]))
         fitting, choosing = take(sample, rows[rows % 5 > 0]), take(sample, rows[::5])
-    fitted = [_fitted(model, task, fitting, choosing) for model in _linear_models(signature, level)]
+    is_regression = signature.per_sequence and signature.outputs == "vectors"
+    fitted = [
+        (_ridge if is_regression and model.by_place is not None else _descended)(
+            model, task, fitting, choosing
+        )
+        for model in _linear_models(signature, level)
+    ]
     if fitted:
         models["linear"] = min(fitted, key=lambda pair: pair[0])[1]
     fits, metric = {}, task.criterion.metric
@@ -131,8 +138,25 @@ def _level(split: Split, signature: Signature) -> Tensor:
     return (counts / counts.sum()).log()
 
 
+@torch.no_grad()
+def _ridge(model: Linear, task: Task, fitting: Split, choosing: Split) -> tuple[float, Linear]:
+    """Solve least squares exactly, since the steps of a series are too alike for a descent to do well."""
+    assert model.by_place is not None
+    x, mask = unpad(fitting["x"], model.signature)
+    x = (x if mask is None else x * mask[..., None]).flatten(1).float()
+    mean, level = x.mean(0), fitting["y"].float().mean(0)
+    left, values, right = torch.linalg.svd(x - mean, full_matrices=False)
+    projected, found = left.T @ (fitting["y"] - level).float(), []
+    for penalty in _RIDGE_PENALTIES:
+        weight = right.T @ ((values / (values**2 + penalty * len(x)))[:, None] * projected)
+        model.by_place.copy_(weight.view_as(model.by_place))
+        model.level.copy_(level - mean @ weight)
+        found.append((task.loss(model(choosing["x"]), choosing).item(), copy.deepcopy(model)))
+    return min(found, key=lambda pair: pair[0])
+
+
 @torch.enable_grad()
-def _fitted(model: Linear, task: Task, fitting: Split, choosing: Split) -> tuple[float, Linear]:
+def _descended(model: Linear, task: Task, fitting: Split, choosing: Split) -> tuple[float, Linear]:
     """Fit by L-BFGS, and return the least validation loss and its model. Stopping there regularises."""
     optimizer = torch.optim.LBFGS(
         model.parameters(),
