@@ -1,5 +1,6 @@
 """Builds the task, the model and the optimizer that a run's settings describe."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,7 +12,13 @@ import torch
 from lightning import Callback
 from torch import Tensor
 
-from minrank.config.run_settings import RunSettings, TaskSettings, TrainerSettings, hash_file
+from minrank.config.run_settings import (
+    Choice,
+    RunSettings,
+    TaskSettings,
+    TrainerSettings,
+    hash_file,
+)
 from minrank.config.schema import locate, show
 from minrank.constructors import parameters
 from minrank.errors import OUR_BUG, MinrankError, did_you_mean, first_line
@@ -19,9 +26,11 @@ from minrank.limits import require_memory
 from minrank.models.base import Model, cosine
 from minrank.models.hybrid import Hybrid
 from minrank.models.mixers.base import Mixer
+from minrank.models.mixers.catalog import MIXERS
 from minrank.signature import Signature
 from minrank.tasks.base import Task
 
+_TOO_LARGE = re.compile("overflow|memory|allocate|too (big|large)|exceed", re.IGNORECASE)
 _TASKS_KEPT = 2
 _recent_tasks: list[tuple[TaskSettings, Task]] = []
 _revisions: dict[str, str | None] = {}
@@ -49,7 +58,7 @@ def build_task(settings: TaskSettings) -> Task:
 def checked_task(settings: TaskSettings, memory: int) -> Task:
     name = f"task={settings.name}"
     sizes = [f"{key}={show(value)}" for key, value in settings.sizes.items()]
-    with building(name):
+    with building(name, built_in=is_built_in(settings)):
         task = build_task(settings)
         require_memory(
             task.memory(), memory, " ".join([name, *sizes]), "Lower seq_len or the task's sizes."
@@ -65,7 +74,7 @@ def task_revision(settings: TaskSettings, memory: int) -> str | None:
         return None
     if (key := repr(settings)) not in _revisions:
         task = checked_task(settings, memory)
-        with building(f"task={settings.name}"):
+        with building(f"task={settings.name}", built_in=is_built_in(settings)):
             _revisions[key] = task.revision
     return _revisions[key]
 
@@ -76,7 +85,8 @@ def forget_tasks() -> None:
 
 
 @contextmanager
-def building(what: str) -> Iterator[None]:
+def building(what: str, *, built_in: bool = False) -> Iterator[None]:
+    """A built-in class checks its settings, so any failure but one of size is a bug of ours."""
     try:
         yield
     except MinrankError:
@@ -84,9 +94,21 @@ def building(what: str) -> Iterator[None]:
     except Exception as error:
         if OUR_BUG in getattr(error, "__notes__", ()):
             raise
+        if built_in and not isinstance(error, OSError) and not _TOO_LARGE.search(repr(error)):
+            error.add_note(OUR_BUG)
+            raise
         raise MinrankError(
             f"{what} cannot be built with these settings: {first_line(error)}"
         ) from error
+
+
+def is_built_in(*choices: Choice) -> bool:
+    """Whether these models and tasks, and any mixers that they name, are all minrank's."""
+    return all(
+        choice.target.startswith("minrank.")
+        and all(mixer in MIXERS for mixer in choice.arguments.get("mixers") or ())
+        for choice in choices
+    )
 
 
 def model_class(target: object) -> tuple[type[Model], dict[str, list[type[Mixer]]]]:

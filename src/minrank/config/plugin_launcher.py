@@ -17,7 +17,7 @@ from omegaconf import DictConfig
 
 from minrank.config.catalog import Settings
 from minrank.config.loader import Loader, raw
-from minrank.errors import MinrankError, first_line
+from minrank.errors import MinrankError, first_line, naming
 
 
 @dataclass(frozen=True)
@@ -69,10 +69,8 @@ class PluginLauncher:
                 launcher = Plugins.instance().instantiate_launcher(
                     context, NumberedTask(task, first), config
                 )
-                returns = launcher.launch(for_task, initial_job_idx=first)
-                for returned in returns:
-                    if returned.status != JobStatus.COMPLETED:
-                        raise returned._return_value
+                with naming(out):
+                    returns = launcher.launch(for_task, initial_job_idx=first)
             except MinrankError:
                 raise
             except Exception as error:  # A plugin can raise anything.
@@ -80,6 +78,10 @@ class PluginLauncher:
                     f"hydra/launcher={name} failed ({first_line(error)}). Check its keys and its "
                     "logs. Finished runs are kept, and the same out resumes."
                 ) from error
+        for returned in returns:
+            if returned.status != JobStatus.COMPLETED:
+                # This is our own task's, and no fault of the plugin or its keys.
+                raise returned._return_value
 
     def _config(self) -> DictConfig:
         return self.loader.load_configuration(self.config_name, self.jobs[0].overrides, RunMode.RUN)

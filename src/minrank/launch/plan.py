@@ -11,6 +11,7 @@ from minrank.config.build import (
     build_optimizer,
     building,
     checked_task,
+    is_built_in,
     model_class,
 )
 from minrank.config.catalog import Settings
@@ -91,7 +92,7 @@ def meta_model(spec: RunSettings, signature: Signature) -> Model:
             f"{name} reads {' or '.join(accepts)}, and task={spec.task.name} gives "
             f"{signature.inputs}. Choose another model or task."
         )
-    with building(name):
+    with building(name, built_in=is_built_in(spec.model, spec.task)):
         try:
             with torch.device("meta"):
                 return build_model(spec, signature)
@@ -109,7 +110,8 @@ def _try_out(spec: RunSettings, memory: int) -> PlannedRun:
     model = meta_model(spec, task.signature)
     data_bytes = task.memory() or sum(a.nbytes for split in task.splits for a in split.values())
     weights = sum(tensor.nbytes for tensor in model.state_dict().values())
-    with building(f"task={spec.task.name}"):
+    built_in = is_built_in(spec.model, spec.task)
+    with building(f"task={spec.task.name}", built_in=built_in):
         parts = parts_of(task, model, spec.trainer.validation)
     train = parts.train
     batch_size = min(spec.trainer.batch_size, len(train["x"]))
@@ -127,7 +129,7 @@ def _try_out(spec: RunSettings, memory: int) -> PlannedRun:
         f"and {batch_size} sequences a batch",
         "Lower rank, seq_len or trainer.batch_size.",
     )
-    with building(f"model={spec.model.name}"):
+    with building(f"model={spec.model.name}", built_in=built_in):
         require_causal(spec, model, train)
     with building(f"optimizer={spec.optimizer.name}"):
         build_optimizer(spec, [torch.zeros(1, 1, requires_grad=True)])

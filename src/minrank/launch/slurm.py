@@ -15,7 +15,7 @@ import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 from submitit.slurm.slurm import _make_sbatch_string
 
-from minrank.errors import MinrankError, counted, first_line
+from minrank.errors import MinrankError, counted, first_line, naming
 from minrank.launch import queue
 from minrank.launch.array_task import ArrayTask
 from minrank.launch.forking import names_a_scripts_class
@@ -205,7 +205,7 @@ class Slurm(Launcher):
         executor = submitit.SlurmExecutor(sweep.slurm, max_num_timeout=self.max_requeues)
         executor.update_parameters(**self._options())
         try:
-            with _hiding([*_surrounding_job(), *self._overruled_variables()]):
+            with _hiding([*_surrounding_job(), *self._overruled_variables()]), naming(sweep.slurm):
                 jobs = executor.submit_array([ArrayTask(task, sweep.path) for task in tasks])
         except (FailedJobError, FailedSubmissionError, OSError) as error:
             reasons = re.findall(r"sbatch: (?:error: )?(.*)", str(error)) or [first_line(error)]

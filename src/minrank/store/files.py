@@ -5,17 +5,20 @@ import io
 import json
 import math
 import os
+import time
 import uuid
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from minrank.errors import MinrankError, first_line
+from minrank.errors import MinrankError, WriteError, first_line
 
 FORMAT = 2
 """Each format only adds to the one before, so one reader opens both. docs/results.md lists what."""
+
+_SECONDS_FOR_READERS = 10.0
 
 WRONG_CONTENTS = (
     *(LookupError, TypeError, ValueError, ArithmeticError),
@@ -40,15 +43,33 @@ class DamagedFile(MinrankError):
 
 @contextmanager
 def blaming(path: Path) -> Iterator[None]:
-    """Report a failure as damage, in code whose only input is what `path` stores."""
+    """Report a failure, in code whose only input is what `path` stores.
+
+    A checksum has vouched for a sealed file, so only one without it may be damaged.
+    """
     try:
         yield
     except WRONG_CONTENTS as error:
+        if _is_sealed(path):
+            raise failed_on_intact(path, error) from error
         raise DamagedFile(path, f"a value is missing or wrong: {first_line(error)}") from error
 
 
-class WriteError(MinrankError):
-    """The disk refused a write. This stops the command, and is no run's failure."""
+def failed_on_intact(path: Path, error: Exception) -> MinrankError:
+    return MinrankError(
+        f"{path} is intact, and yet reading it raised {first_line(error)}. Unless a program "
+        "rewrote it, this is a bug in minrank: please report it, with HYDRA_FULL_ERROR=1 set."
+    )
+
+
+def _is_sealed(path: Path) -> bool:
+    """A folder is, if the release that wrote it sealed its records."""
+    if path.is_dir():
+        return any(map(_is_sealed, [*path.glob("*.json"), *path.glob("runs/*/result.json")]))
+    with suppress(OSError, *WRONG_CONTENTS):
+        contents = json.loads(path.read_bytes())
+        return bool(contents.pop("checksum") == _checksum(contents))
+    return False
 
 
 def write_atomic(path: Path, data: bytes | str) -> None:
@@ -63,19 +84,27 @@ def write_atomic(path: Path, data: bytes | str) -> None:
                 )
                 file.flush()
                 os.fsync(file.fileno())
-            temporary.replace(path)
+            _once_closed(lambda: temporary.replace(path))
         finally:
             temporary.unlink(missing_ok=True)
     except OSError as error:
-        raise WriteError(
-            f"Cannot write {path}: {error.strerror}. Finished runs are kept: free space or fix "
-            "the permissions, then run the command again with the same out."
-        ) from error
+        raise WriteError.of(path, error) from error
+
+
+def _once_closed(change: Callable[[], object]) -> None:
+    """Windows will not replace or remove a file while a reader, such as the dashboard, has it open."""
+    deadline = time.monotonic() + _SECONDS_FOR_READERS
+    while time.monotonic() < deadline:
+        with suppress(PermissionError):
+            change()
+            return
+        time.sleep(0.02)
+    change()
 
 
 def remove(path: Path) -> None:
     try:
-        path.unlink(missing_ok=True)
+        _once_closed(lambda: path.unlink(missing_ok=True))
     except OSError as error:
         raise WriteError(
             f"Cannot remove {path}: {error.strerror}. Move it away, then run the command again."

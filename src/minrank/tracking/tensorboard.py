@@ -10,6 +10,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from minrank.config.run_settings import RunSettings
 from minrank.config.schema import show
+from minrank.errors import naming
 from minrank.store.files import DamagedFile
 from minrank.store.out import OutFolder
 from minrank.store.sharing import for_sharing
@@ -39,7 +40,7 @@ class EventFiles:
         for run_id in run_ids:
             self.copied_at[run_id] = time.monotonic()
             # The report names a damaged run.
-            with suppress(DamagedFile):
+            with suppress(DamagedFile), naming(self.folder.path / "tensorboard"):
                 self._copy(run_id)
 
     def _copy(self, run_id: str) -> None:

@@ -13,7 +13,7 @@ from minrank.features.sweep.results import SweepResults
 from minrank.launch.launcher import Launcher
 from minrank.launch.plan import PlannedRun
 from minrank.store.baselines import baselines_folder
-from minrank.store.files import DamagedFile
+from minrank.store.files import DamagedFile, remove
 from minrank.store.out import OutFolder, nearby
 from minrank.tracking.loggers import CsvLogger, TensorBoardLogger, WandbLogger
 from minrank.tracking.publisher import Publisher
@@ -92,7 +92,7 @@ class Execution:
         if todo:
             # These describe the folder as it was, and would pass for this command's answer.
             for derived in (self.folder.summary, self.folder.report, self.folder.table):
-                derived.unlink(missing_ok=True)
+                remove(derived)
         for run in todo:
             for damage in self.folder.run(run.spec.run_id).make_pending(run.spec):
                 self.note(f"{damage} Its run is done again.")
