@@ -1,5 +1,6 @@
 """`train` and `find` behave as Hydra's manual says."""
 
+import argparse
 import json
 import logging
 import os
@@ -391,3 +392,25 @@ def test_a_folder_named_like_a_key_is_no_config_group(cli):
         Path(name).mkdir()
     assert cli("train", "--config-dir", ".", *QUICK, "seed=3", "out=out")[0] == 0
     assert [row["seed"] for row in rows()] == ["3"]
+
+
+@pytest.mark.parametrize("flags", ["--cfg job", "--hydra-help", "-sc query=bash"])
+def test_flags_parse_where_argparse_checks_each_help(cli, monkeypatch, flags):
+    """Python 3.14 does. An earlier one is given the same check."""
+    container = argparse._ActionsContainer
+    if not hasattr(container, "_check_help"):
+        add = container.add_argument
+
+        def check(self, action):
+            if action.help and not isinstance(action.help, str):
+                raise ValueError("badly formed help string")
+
+        def add_and_check(self, *names, **options):
+            self._check_help(action := add(self, *names, **options))
+            return action
+
+        monkeypatch.setattr(container, "_check_help", check, raising=False)
+        monkeypatch.setattr(container, "add_argument", add_and_check)
+    monkeypatch.setenv("COMP_LINE", "minrank mod")
+    code, out, _ = cli("train", *flags.split())
+    assert (code, "model" in out or "--multirun" in out) == (0, True)

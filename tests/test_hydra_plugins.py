@@ -3,6 +3,9 @@
 import json
 import math
 import shlex
+import sqlite3
+from contextlib import closing
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -103,6 +106,19 @@ def test_recipe_tuning_the_rate_with_optuna(cli):
     before = stamps("result.json")
     assert cli(*arguments)[0] == 0
     assert stamps("result.json").keys() == before.keys()
+
+
+def test_optuna_keeps_its_study_in_a_database(cli):
+    """The versions of `.[dev]` work. With a later SQLAlchemy, one line says what to install."""
+    arguments = ["train", "-cd", RECIPES, "+experiment=tune_rate", "hydra.sweeper.n_trials=2"]
+    code, _, err = cli(*arguments, "hydra.sweeper.storage=sqlite:///s.db", *QUICK, "out=out")
+    if metadata.version("sqlalchemy").startswith("1."):
+        with closing(sqlite3.connect("s.db")) as database:
+            assert database.execute("select state from trials").fetchall() == [("COMPLETE",)] * 2
+        assert code == 0
+    else:
+        assert (code, err.count("\n"), "pip install 'sqlalchemy<2'" in err) == (2, 1, True)
+        assert not Path("out").exists()
 
 
 def save_data():

@@ -7,6 +7,7 @@ so that Hydra makes no folder for one that could not work.
 import argparse
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from minrank.config.keys import refuse_unknown_keys
 from minrank.config.loader import raw
 from minrank.config.plugin_launcher import Job, hydra_state
 from minrank.config.points import Composed, require_plugin
-from minrank.errors import MinrankError
+from minrank.errors import MinrankError, naming
 
 _PLUGINS = "hydra_plugins.minrank_plugins"
 _HYDRAS_SUBDIR = "${hydra.job.num}"
@@ -37,7 +38,7 @@ class Application(Host):
     def __init__(self, name: str, usage: str, arguments: Sequence[str]) -> None:
         """`name` is the command's, and Hydra's `hydra.job.name`. `usage` is its help."""
         groups = [*GROUPS, CALLBACKS, "experiment"]
-        self.flags = Flags(name, usage, groups=groups, parents=[get_args_parser()]).read(arguments)
+        self.flags = Flags(name, usage, groups=groups, parents=[_hydras_parser()]).read(arguments)
         _check_flags(self.flags)
         self.arguments: list[str] = self.flags.overrides
         self.composer = Composer(self.flags.config_dir, primary=_primary(self.flags))
@@ -57,7 +58,8 @@ class Application(Host):
         flags, name = self.flags, self.config_name
         with hydra_state(), self.loader.explaining():
             if flags.shell_completion:
-                self.hydra.shell_completion(name, self.arguments)
+                with _help_unchecked():
+                    self.hydra.shell_completion(name, self.arguments)
                 return 0
             lines = self._shown_overrides()
             if flags.cfg:
@@ -65,7 +67,7 @@ class Application(Host):
             elif flags.info:
                 self.hydra.show_info(flags.info, name, lines)
             else:
-                self.hydra.hydra_help(name, get_args_parser(), argparse.Namespace(overrides=lines))
+                self.hydra.hydra_help(name, _hydras_parser(), argparse.Namespace(overrides=lines))
         return 0
 
     def _shown_overrides(self) -> list[str]:
@@ -90,6 +92,7 @@ class Application(Host):
             self.is_tuning = composer.sweeping and not composer.first.has_basic_sweeper
             if self.is_tuning:
                 require_plugin("hydra/sweeper", composer.first.sweeper)
+                _check_storage(composer.first.sweeper)
             self.uses_plugin = PLUGIN in self.jobs[0].point
             if composer.sweeping and not self.uses_plugin and composer.first.hydra.job.chdir:
                 raise MinrankError(
@@ -152,7 +155,7 @@ class Application(Host):
 
     def run(self, work: Work) -> None:
         self.loader.out, self.work, self.has_finished = work.folder, work, False
-        with self.loader.explaining():
+        with self.loader.explaining(), naming(work.folder):
             if self.composer.sweeping:
                 self.hydra.multirun(self.config_name, self, self._sweep_overrides())
             else:
@@ -275,6 +278,33 @@ class _OnlyStarts(Callbacks):
 
     def on_job_end(self, *arguments: Any, **options: Any) -> None:
         """`Application` announces the end."""
+
+
+@contextmanager
+def _help_unchecked() -> Iterator[None]:
+    """From Python 3.14, argparse refuses a flag whose help is no string, and Hydra 1.3 has one."""
+    argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        del argparse.ArgumentParser._check_help  # type: ignore[attr-defined]
+
+
+def _hydras_parser() -> argparse.ArgumentParser:
+    with _help_unchecked():
+        return get_args_parser()
+
+
+def _check_storage(sweeper: dict[str, Any]) -> None:
+    """Optuna 2 allows any SQLAlchemy, and with version 2 fails on a bare assertion."""
+    if not (sweeper.get("storage") and "optuna" in sweeper["_target_"]):
+        return
+    optuna, sqlalchemy = map(metadata.version, ("optuna", "sqlalchemy"))
+    if optuna.startswith("2.") and not sqlalchemy.startswith("1."):
+        raise MinrankError(
+            f"hydra.sweeper.storage does not work with Optuna {optuna} and SQLAlchemy {sqlalchemy}. "
+            "Run: pip install 'sqlalchemy<2' alembic"
+        )
 
 
 def _has(config: DictConfig, key: str) -> bool:
