@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, ValueType
 from hydra.core.utils import setup_globals
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -107,6 +107,8 @@ class Composer:
         for values in itertools.product(*given.values()):
             chosen = {key: _named(key, value) for key, value in zip(given, values, strict=True)}
             if (lines := tuple(_choosing_lines(chosen))) not in bases:
+                for override in self.parser.parse_overrides([*lines]):
+                    _refuse_merged_choices(override)
                 self.first = self.compose(lines)
                 _refuse_job_features(self.first)
                 # An experiment's own grid applies to the keys that the call leaves open.
@@ -132,6 +134,7 @@ class Composer:
             if not self._chooses(override):
                 kept[override.key_or_group, override.package] = override
             else:
+                _refuse_merged_choices(override)
                 kept[place if override.is_add() else override.get_key_element()] = override
         return list(kept.values())
 
@@ -318,6 +321,17 @@ def _named(key: str, value: Any) -> Any:
     if key == "model.mixers" and isinstance(value, list | tuple):
         return [mixer_name(mixer) if isinstance(mixer, type) else mixer for mixer in value]
     return value
+
+
+def _refuse_merged_choices(override: Override) -> None:
+    """Hydra merges the files of a list, so of two models only the last would be trained."""
+    group = override.key_or_group
+    names = override.value() if override.value_type is ValueType.ELEMENT else None
+    if group in GROUPS and isinstance(names, list) and sum(n in choices(group) for n in names) > 1:
+        raise MinrankError(
+            f"{override.input_line} is a list, and a run has one {group}. To sweep over them, add -m "
+            "and drop the brackets; in Python, use grid=."
+        )
 
 
 def _refuse_namesakes(given: Axes) -> None:
