@@ -400,6 +400,7 @@ def test_a_gzip_whose_stored_size_is_too_small_is_refused_unread(monkeypatch, ta
         ("parquet", "minrank.tasks.table.Table._keep"),
         ("npz", "minrank.tasks.arrays.keys_for"),
         ("npz", "minrank.tasks.arrays.composed"),
+        ("npz", "minrank.tasks.layout._number_labels"),
         ("text", "minrank.tasks.textfile._tidy"),
     ],
 )

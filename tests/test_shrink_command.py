@@ -89,6 +89,11 @@ def test_slower_decoding_is_pointed_out(cli, monkeypatch, after, slower):
     assert ("Decoding got slower: 2.00x at batch 1" in shrink(cli)[1]) == slower
 
 
+def test_an_encoding_that_was_guessed_is_printed(cli):
+    Path("b.txt").write_text(tiny.prose(seed=1), encoding="utf-16")
+    assert "b.txt is not UTF-8, and was read as utf-16" in shrink(cli, "test_text=b.txt")[1]
+
+
 def test_the_free_half_of_an_ungrouped_cache_is_pointed_out(cli):
     assert "is free" not in shrink(cli)[1]
     tiny.save(tiny.build("gpt2"), "model")

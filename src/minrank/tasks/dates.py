@@ -41,7 +41,8 @@ def time_order(texts: Sequence[str]) -> list[int]:
     [0, 1]
     """
     parts = [_split(text) for text in texts]
-    readings, furthest = {}, 0
+    readings: dict[str, dict[str, int | None]] = {}
+    furthest = 0
     for first in _FIELD_ORDERS:
         days = {date: _day(date, first) for date in {part[0] for part in parts}}
         if None in days.values():

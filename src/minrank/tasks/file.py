@@ -16,7 +16,7 @@ from torch import Tensor
 from minrank.errors import MinrankError, counted
 from minrank.limits import Positive, Seed, Share, available_memory, require_memory
 from minrank.signature import Signature, Split
-from minrank.tasks.arrays import NAMES, Contents, format_of, listed, read_arrays
+from minrank.tasks.arrays import NAMES, Contents, format_of, listed, read_arrays, reading
 from minrank.tasks.base import Criterion, Task, position_mean
 from minrank.tasks.columns import table_arrays
 from minrank.tasks.groups import require_groups
@@ -250,16 +250,17 @@ class FileTask(Task):
 
     @cached_property
     def _data(self) -> Dataset:
-        data = interpret(
-            self.path,
-            self._read_file(),
-            targets=self.targets,
-            per_sequence=self.per_sequence,
-            mask=self.mask,
-            next_token=self.next_token,
-            held_out=self.held_out,
-            seed=self.seed,
-        )
+        with reading(self.path):
+            data = interpret(
+                self.path,
+                self._read_file(),
+                targets=self.targets,
+                per_sequence=self.per_sequence,
+                mask=self.mask,
+                next_token=self.next_token,
+                held_out=self.held_out,
+                seed=self.seed,
+            )
         if self.target_accuracy is not None and data.labels is None:
             raise MinrankError(
                 f"task.target_accuracy needs labels, and Y in {self.path} is read as numbers. "

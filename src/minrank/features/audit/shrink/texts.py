@@ -134,7 +134,7 @@ def deal_texts(
         except TextTooShort:
             windows = read(file, context, tokens)
             notes.append(f"{name} is too short to test at {factor * context} tokens as well.")
-        notes.extend(f"{name}: {note}" for note in windows.notes)
+        notes.extend([*file.notes, *(f"{name}: {note}" for note in windows.notes)])
         return windows
 
     each = tokens and max(tokens // len(files), 4 * context)
