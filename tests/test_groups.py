@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from windowed import is_confirmed, is_plausible, noise_verdict, planted_verdict
 
 import minrank
 from minrank.errors import MinrankError
@@ -230,6 +231,17 @@ def test_a_given_split_at_random_is_refused(by):
     parts |= {f"{name}_test": own[500:] for name, own in arrays.items()}
     with pytest.raises(MinrankError, match=f"100 of the 100 test sequences share {by} with"):
         task_of(**parts).describe()
+
+
+def test_no_rank_is_confirmed_on_windows_of_noise():
+    """20 recordings of 45 steps and 6 channels give 600 windows of 16."""
+    verdict = noise_verdict(0, "out")
+    assert not is_confirmed(verdict) and verdict.smallest_solving_rank is None
+
+
+def test_a_head_that_labels_the_windows_of_one_series_is_found():
+    rank, verdict = planted_verdict(1, "out")
+    assert is_plausible(rank, verdict) and is_confirmed(verdict)
 
 
 class Recordings(minrank.Task):
