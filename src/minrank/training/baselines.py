@@ -143,13 +143,17 @@ def _ridge(model: Linear, task: Task, fitting: Split, choosing: Split) -> tuple[
     """Solve least squares exactly, since the steps of a series are too alike for a descent to do well."""
     assert model.by_place is not None
     x, mask = unpad(fitting["x"], model.signature)
-    x = (x if mask is None else x * mask[..., None]).flatten(1).float()
+    # Whitening magnifies the small differences between columns, which the penalty should damp.
+    unwhiten = torch.eye(x.shape[-1])
+    if task.units and task.units.x_map is not None:
+        unwhiten = nn.functional.normalize(task.units.x_map.pinverse(), dim=0).float()
+    x = ((x if mask is None else x * mask[..., None]).float() @ unwhiten).flatten(1)
     mean, level = x.mean(0), fitting["y"].float().mean(0)
     left, values, right = torch.linalg.svd(x - mean, full_matrices=False)
     projected, found = left.T @ (fitting["y"] - level).float(), []
     for penalty in _RIDGE_PENALTIES:
         weight = right.T @ ((values / (values**2 + penalty * len(x)))[:, None] * projected)
-        model.by_place.copy_(weight.view_as(model.by_place))
+        model.by_place.copy_(unwhiten @ weight.view_as(model.by_place))
         model.level.copy_(level - mean @ weight)
         found.append((task.loss(model(choosing["x"]), choosing).item(), copy.deepcopy(model)))
     return min(found, key=lambda pair: pair[0])
