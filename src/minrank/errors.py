@@ -46,6 +46,10 @@ def naming(path: Path) -> Iterator[None]:
         raise WriteError.of(name if isinstance(name, str) else path, error) from error
 
 
+class ChangedCode(MinrankError):
+    """A user's code is not what a stored run was made with."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that names the nearest choice, or nothing if none is near.
 

@@ -5,17 +5,20 @@ import json
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 
 from minrank.config.build import callback_configs, model_class, task_revision
-from minrank.config.catalog import Settings, section
+from minrank.config.catalog import Settings, flatten, section
+from minrank.config.code.own import code_of, source_hash
 from minrank.config.names import with_public_names
 from minrank.config.revisions import DERIVED
 from minrank.config.run_settings import (
     ADDED_KEYS,
+    CODE,
+    CODE_GROUPS,
     SHA,
     TASK_SIZES,
     Choice,
@@ -33,7 +36,7 @@ from minrank.config.schema import (
     unread_key,
 )
 from minrank.constructors import MISSING, parameters
-from minrank.errors import MinrankError
+from minrank.errors import ChangedCode, MinrankError
 from minrank.limits import Count, Positive, Seed, Whole, available_memory
 from minrank.models.base import Model
 from minrank.models.hybrid import Hybrid
@@ -41,6 +44,7 @@ from minrank.models.mixers.catalog import find_mixer
 from minrank.tasks.base import Task
 
 Point = Mapping[str, Any]
+AnyChoice = TypeVar("AnyChoice", bound=Choice)
 Hashes = dict[Path, str]
 """The files that have been read already."""
 
@@ -58,9 +62,15 @@ def revised(spec: RunSettings, point: Point, memory: int) -> RunSettings:
     if revision := task_revision(spec.task, memory):
         arguments = spec.task.arguments | {"revision": revision}
         spec = replace(spec, task=replace(spec.task, arguments=arguments))
-    for key in DERIVED:
-        # A stored run's config has them.
-        if key in point and str(point[key]) != str(spec.flat.get(key)):
+    # A stored run's config has them.
+    for key in (key for key in DERIVED if key in point):
+        group, _, name = key.partition(".")
+        if name == CODE and source_hash(point[key]) != source_hash(spec.flat.get(key)):
+            raise ChangedCode(
+                f"The {CODE_GROUPS[group]}'s code has changed since the stored run. Use the copy "
+                f"that the run's source.txt names, or add '~{key}' to train the code as it is now."
+            )
+        if name != CODE and str(point[key]) != str(spec.flat.get(key)):
             raise MinrankError(f"minrank works out {key} itself. Remove it.")
     return spec
 
@@ -88,11 +98,12 @@ def draft(point: Point, hashes: Hashes) -> RunSettings:
     return RunSettings(
         rank=check_value("rank", point["rank"], Count),
         seed=check_value("seed", point["seed"], Seed),
-        model=model,
+        model=_with_code("model", model),
         task=complete_task(point, hashes),
-        optimizer=_complete_optimizer(point),
+        optimizer=_with_code("optimizer", _complete_optimizer(point)),
         trainer=trainer,
         trainer_revision=_trainer_revision(trainer),
+        callbacks_code=code_of({"trainer.callbacks": trainer.callbacks}, "trainer"),
         users_keys=frozenset(
             key for key in (*ADDED_KEYS, "task.revision") if _is_users_own(point, key)
         ),
@@ -119,9 +130,15 @@ def complete_task(point: Point, hashes: Hashes) -> TaskSettings:
                     f"or add '~task.{name}{SHA}' to train on these."
                 )
             arguments[name], own_hashes[name] = str(path), hashes[path]
-    return TaskSettings(
+    settings = TaskSettings(
         **_choice(point, "task"), arguments=arguments, sizes=sizes, hashes=own_hashes
     )
+    return _with_code("task", settings)
+
+
+def _with_code(group: str, choice: AnyChoice) -> AnyChoice:
+    settings = choice.heading(group) | flatten(group, choice.name, choice.arguments)
+    return replace(choice, code=code_of(settings, group))
 
 
 def _complete_model(point: Point) -> Choice:

@@ -31,6 +31,7 @@ from minrank.config.catalog import (
     override_key,
     prefix,
 )
+from minrank.config.code.targets import users_configs
 from minrank.config.keys import check_sizes, refuse_unknown_keys
 from minrank.config.loader import Loader
 from minrank.config.names import built_in_choice
@@ -81,6 +82,7 @@ class Composer:
     ) -> None:
         """Without `interpolate`, `${...}` stays text."""
         setup_globals()
+        users_configs.clear()
         self.interpolate = interpolate
         self.primary = primary or Primary()
         for folder in folders:

@@ -6,7 +6,7 @@ from typing import Any
 
 from minrank.config.catalog import Settings, known_keys
 from minrank.config.overrides import check_count
-from minrank.config.run_settings import SHA
+from minrank.config.run_settings import CODE, SHA
 from minrank.config.schema import check_value, show, unread_key
 from minrank.errors import MinrankError
 from minrank.limits import Count, Seed
@@ -20,7 +20,7 @@ def refuse_unknown_keys(points: Iterable[Settings], allowed: Collection[str] = (
         keys |= dict.fromkeys(point)
         open_groups |= {group for group in ("model", "task", "logger") if _is_users(point, group)}
     for key in keys:
-        if key in known_keys() or key in allowed or key.endswith(("._target_", SHA)):
+        if key in known_keys() or key in allowed or key.endswith(("._target_", SHA, CODE)):
             continue
         if key.partition(".")[0] not in open_groups:
             raise unread_key(key, "", ())

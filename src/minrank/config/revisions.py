@@ -6,29 +6,30 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from minrank.config.catalog import Settings
-from minrank.config.run_settings import CODE, TASK_SIZES, identifying
+from minrank.config.code.targets import own_targets
+from minrank.config.run_settings import CODE, CODE_GROUPS, TASK_SIZES, identifying
 
 Current = Mapping[str, str | None]
 """For each subject that has had a revision, the one that the latest command had."""
 
-# For each derived key, whether it follows from another key.
+# For each revision, whether it follows from another key.
 _SUBJECTS: dict[str, Callable[[str], bool]] = {
-    f"model.{CODE}": lambda key: key in ("model._target_", "model.mixers"),
-    f"task.{CODE}": lambda key: key == "task._target_",
-    f"optimizer.{CODE}": lambda key: key == "optimizer._target_",
-    f"trainer.{CODE}": lambda key: key == "trainer.callbacks",
     "task.revision": lambda key: key.startswith("task.") or key in TASK_SIZES,
     "trainer.revision": lambda key: (
         key in ("trainer.callbacks", "trainer.accumulate_grad_batches", "trainer.precision")
     ),
 }
-DERIVED = tuple(_SUBJECTS)
+DERIVED = (*(f"{group}.{CODE}" for group in CODE_GROUPS), *_SUBJECTS)
 
 
 def subject(settings: Settings, key: str) -> str:
     """Return a name that is equal for the runs which get one value of a derived key from one code."""
-    follows = _SUBJECTS[key]
-    own = {k: v for k, v in identifying(settings).items() if follows(k) and k not in _SUBJECTS}
+    if follows := _SUBJECTS.get(key):
+        own: object = {
+            k: v for k, v in identifying(settings).items() if follows(k) and k not in DERIVED
+        }
+    else:
+        own = own_targets(settings, key.partition(".")[0])
     return f"{key} {hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()[:16]}"
 
 
@@ -41,10 +42,12 @@ def outdated_key(settings: Settings, current: Current) -> str | None:
     return None
 
 
-def why_superseded(key: str) -> str:
+def why_superseded(settings: Settings, key: str) -> str:
     group, _, name = key.partition(".")
+    if name == CODE and key not in settings:
+        return f"the {CODE_GROUPS[group]}'s code was not recorded then"
     if name == CODE:
-        return f"the {'callback' if group == 'trainer' else group}'s code has changed"
+        return f"the {CODE_GROUPS[group]}'s code has changed"
     return f"minrank has corrected {'the training' if group == 'trainer' else 'the task'}"
 
 

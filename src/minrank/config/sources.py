@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from minrank.config.catalog import CALLBACKS, CONF, choices, known_keys, nest, read_choice
+from minrank.config.code.targets import users_configs
 from minrank.config.names import with_public_names
 from minrank.errors import MinrankError, first_line
 
@@ -53,6 +54,8 @@ class Folder(FileConfigSource):
             config = _from_stored_run(file, config)
         elif config_path.removesuffix(".yaml") == "config" and _is_a_jobs_record(file, config):
             config = _from_job(file, config)
+        elif not file.resolve().is_relative_to(CONF.resolve()) and ".." not in config_path:
+            users_configs[self._normalize_file_name(config_path).lstrip("/")] = text
         return ConfigResult(
             config=config,
             path=self.full_path(),

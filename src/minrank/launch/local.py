@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from minrank.config.code.own import code_held
 from minrank.errors import MinrankError, counted
 from minrank.launch.launcher import Launcher
 from minrank.launch.packing import pack, stack_bytes
@@ -45,6 +46,7 @@ class _Local(Launcher):
                 f"SLURM job {jobs[0]} still has runs of this sweep. Wait for it, or scancel it."
             )
 
+    @code_held()
     def train(self, runs: Sequence[PlannedRun], sweep: OutFolder, emit: Emit) -> None:
         with interrupts.deferred():
             for accelerator in sorted({run.spec.trainer.accelerator for run in runs}):

@@ -264,7 +264,7 @@ class OutFolder:
         counts = Counter(identities)
         for run, identity in zip(found, identities, strict=True):
             if key := outdated_key(run.settings, current):
-                contents.superseded.append(Superseded(run, why_superseded(key)))
+                contents.superseded.append(Superseded(run, why_superseded(run.settings, key)))
             elif counts[identity] > 1 and self._is_repeat(run):
                 contents.superseded.append(Superseded(run, "the same run is stored twice"))
             elif run.result:

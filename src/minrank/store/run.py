@@ -171,6 +171,8 @@ class RunFolder:
         self.result = path / "result.json"
         self.error = path / "error.txt"
         self.scores = path / "scores.safetensors"
+        self.probe = path / "probe.pt"
+        self.source = path / "source.txt"
 
     @property
     def contents(self) -> tuple[Path, ...]:

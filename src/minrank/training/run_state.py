@@ -30,6 +30,7 @@ from minrank.training.evaluation import Measured, measure, sequences_at_once
 from minrank.training.events import Emit, Finished, Stepped
 from minrank.training.fitting import WEIGHT_TYPES
 from minrank.training.parts import parts_of
+from minrank.training.probing import take_probe
 from minrank.training.scores import score_parts
 from minrank.training.stopping import best_row, ending, is_solved
 from minrank.training.trained import load_trained
@@ -193,6 +194,7 @@ class RunState:
                 "recent_losses": self.recent_losses,
             },
         )
+        take_probe(self.spec, self.folder, self.task, self.parts.second)
         self.folder.write_history(self.history)
         now = time.monotonic()
         interval = self.spec.trainer.checkpoint_seconds

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from minrank.config.run_settings import RunSettings
-from minrank.errors import first_line
+from minrank.config.code.own import code_held, has_changed
+from minrank.config.run_settings import CODE_GROUPS, RunSettings
+from minrank.errors import ChangedCode, first_line
 from minrank.store.files import WriteError
 from minrank.store.out import OutFolder
 from minrank.training import interrupts
@@ -15,6 +16,7 @@ from minrank.training.single_run import train_alone
 from minrank.training.stack import train_stack
 
 
+@code_held()
 def train_runs(
     specs: Sequence[RunSettings],
     sweep: OutFolder,
@@ -39,10 +41,21 @@ def train_runs(
                 run.save()
 
 
+def _require_planned_code(spec: RunSettings) -> None:
+    """A job imports the user's files anew, and they may have been edited while it waited."""
+    for group, noun in CODE_GROUPS.items():
+        if has_changed(spec.flat, group):
+            raise ChangedCode(
+                f"The {noun}'s code has changed since this run was planned, or is other in its "
+                "job than in the command. Run the command again."
+            )
+
+
 def _start(
     spec: RunSettings, sweep: OutFolder, device: torch.device, emit: Emit
 ) -> RunState | None:
     try:
+        _require_planned_code(spec)
         return RunState(spec, sweep, device, emit)
     except WriteError:
         raise

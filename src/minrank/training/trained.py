@@ -8,21 +8,27 @@ import torch
 from torch import Tensor, nn
 
 from minrank.config.build import build_model, model_class
+from minrank.config.code.own import code_of, has_changed
+from minrank.config.code.targets import own_targets
 from minrank.config.run_settings import RunSettings
 from minrank.constructors import is_at_hand
-from minrank.errors import MinrankError, first_line
+from minrank.errors import ChangedCode, MinrankError, first_line
 from minrank.models.base import Model
 from minrank.models.hybrid import Hybrid
 from minrank.models.mixers.catalog import MIXERS
 from minrank.signature import Signature
 from minrank.store.checkpoint import read_checkpoint
 from minrank.store.files import DamagedFile
-from minrank.store.out import PathName
+from minrank.store.out import PathName, nearby
+from minrank.store.probe import agree, read_probe
 from minrank.store.run import Run, RunFolder
+from minrank.store.source import where_is_copy
 from minrank.tasks.arrays import Sequences, as_array, as_float64
 from minrank.tasks.base import pad
 from minrank.tasks.ragged import given_arrays
 from minrank.tasks.units import Units
+
+_PROBED_NUMBERS = 4096
 
 
 class TrainedModel(nn.Module):
@@ -95,21 +101,64 @@ class TrainedModel(nn.Module):
         return encoded if attended is None else pad(encoded.nan_to_num(), attended)
 
 
-def load_trained(path: Path) -> TrainedModel:
+def load_trained(path: Path, probed: bool = True) -> TrainedModel:
+    """Without `probed`, a user's model is not held against the run's probe."""
     stored = read_checkpoint(path)
     try:
         spec = RunSettings.from_flat(stored["settings"])
         _check_targets(path, spec)
+        if has_changed(spec.flat, "model"):
+            raise _changed(path, spec)
         model = build_model(spec, Signature(**stored["signature"]))
-        model.load_state_dict(stored["state_dict"])
-        return TrainedModel(model, stored["units"] and Units(**stored["units"])).eval()
+        try:
+            model.load_state_dict(stored["state_dict"])
+        except RuntimeError as error:
+            if spec.model.code:
+                raise _changed(path, spec, ": the stored weights do not fit it") from error
+            raise
+        trained = TrainedModel(model, stored["units"] and Units(**stored["units"])).eval()
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise DamagedFile(path, first_line(error)) from error
+    if spec.model.code and probed:
+        _check_probe(path, spec, model)
+    return trained
+
+
+@torch.no_grad()
+def probe_output(model: Model, x: Tensor) -> Tensor:
+    """Return numbers from all over the model's output, with any draws in it fixed."""
+    with torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
+        torch.default_generator.manual_seed(0)
+        y: Tensor = model(x.clone()).flatten()
+    count = min(len(y), _PROBED_NUMBERS)
+    return y[torch.arange(count) * len(y) // count].double()
+
+
+def _check_probe(path: Path, spec: RunSettings, model: Model) -> None:
+    run = RunFolder(path.parent)
+    probe = read_probe(run) if path == run.checkpoint else None
+    if probe and probe.x is not None and probe.output is not None:
+        if not agree(probe.output, probe_output(model, probe.x)):
+            why = ": its source is the same, but something that it reads gives other outputs"
+            raise _changed(path, spec, why)
+    elif spec.model.code != code_of(spec.flat, "model"):
+        raise _changed(path, spec, ": a computed value that it reads is another")
+
+
+def _changed(path: Path, spec: RunSettings, why: str = "") -> ChangedCode:
+    return ChangedCode(
+        f"The code of model={spec.model.name} has changed since {nearby(path)} was trained{why}. "
+        f"{where_is_copy(RunFolder(path.parent))}"
+    )
 
 
 def _check_targets(path: Path, spec: RunSettings) -> None:
     """A file must not choose what gets imported or called."""
-    _require_imported(path, spec.model.target)
+    for target in [
+        spec.model.target,
+        *(own_targets(spec.flat, "model") if spec.model.code else ()),
+    ]:
+        _require_imported(path, target)
     if issubclass(model_class(spec.model.target)[0], Hybrid):
         for name in set(spec.model.arguments.get("mixers") or []) - MIXERS.keys():
             _require_imported(path, name)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 
 from minrank.config.catalog import Settings
+from minrank.config.code.own import code_held
 from minrank.config.complete import Hashes, refuse_unread_keys
 from minrank.config.hosting import Host
 from minrank.errors import MinrankError
@@ -29,6 +30,7 @@ from minrank.store.run import is_faulty
 from minrank.verdicts.search import EFFORT, SearchFacts
 
 
+@code_held()
 def run_search(
     points: Sequence[Settings],
     search: Search,

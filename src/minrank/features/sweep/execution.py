@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
+from functools import cached_property
 
 from minrank.config.build import forget_tasks
 from minrank.config.revisions import without_implied
@@ -15,10 +16,12 @@ from minrank.launch.plan import PlannedRun
 from minrank.store.baselines import baselines_folder
 from minrank.store.files import DamagedFile, remove
 from minrank.store.out import OutFolder, nearby
+from minrank.store.source import keep_source
 from minrank.tracking.loggers import CsvLogger, TensorBoardLogger, WandbLogger
 from minrank.tracking.publisher import Publisher
 from minrank.tracking.tensorboard import EventFiles
 from minrank.training.events import Event
+from minrank.training.probing import ProbeCheck
 from minrank.verdicts.labels import Labels
 
 
@@ -41,11 +44,18 @@ class Execution:
         self.publisher: Publisher | None = None
         self.event_files: EventFiles | None = None
 
+    @cached_property
+    def _check_probes(self) -> ProbeCheck:
+        return ProbeCheck(self.folder)
+
     def train(self, runs: Sequence[PlannedRun]) -> None:
         """Launch those of the runs that have no result yet."""
         folder, todo = self.folder, unfinished(runs, self.folder)
-        folder.make_current([run.spec for run in runs])
+        specs = [run.spec for run in runs]
+        self._check_probes(specs)
+        folder.make_current(specs)
         self._register(todo)
+        keep_source(folder, specs, folder)
         for note in dict.fromkeys(note for run in runs for note in run.notes):
             self.note(note)
         ranks = ",".join(map(str, sorted({run.spec.rank for run in todo})))
@@ -82,6 +92,7 @@ class Execution:
         if todo := unfinished(runs, folder):
             for run in todo:
                 folder.run(run.spec.run_id).make_pending(run.spec)
+            keep_source(self.folder, [run.spec for run in todo], folder)
             self.note(f"Baseline: {counted(len(todo), 'run')} of the same model without attention")
             specs = {run.spec.run_id: run.spec for run in todo}
             labels = Labels([spec.flat for spec in specs.values()])

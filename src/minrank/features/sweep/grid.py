@@ -7,6 +7,7 @@ from functools import partial
 
 from minrank.config.build import build_task
 from minrank.config.catalog import Settings
+from minrank.config.code.own import code_held
 from minrank.config.complete import Hashes, complete
 from minrank.config.hosting import Host, Work
 from minrank.features.sweep.baselines import add_baselines
@@ -27,6 +28,7 @@ class SweepOutcome:
     succeeded: bool
 
 
+@code_held()
 def run_grid(
     points: Sequence[Settings], show: Callable[[str], None] | None, host: Host | None = None
 ) -> SweepOutcome:

@@ -1,0 +1,1 @@
+"""Tells one version of a user's code from another. `own.py` is the way in."""

@@ -1,0 +1,34 @@
+format: 2
+settings:
+  rank: 2
+  seed: 0
+  model: ScaledAttention
+  model._target_: scaled_attention.ScaledAttention
+  task: BestMatch
+  task._target_: best_match.BestMatch
+  seq_len: 6
+  task.features: 3
+  task.seed: 0
+  model.temperature: 1.0
+  optimizer: adam
+  optimizer._target_: torch.optim.Adam
+  optimizer.betas:
+  - 0.9
+  - 0.999
+  optimizer.eps: 1.0e-08
+  optimizer.weight_decay: 0.0
+  optimizer.warmup_steps: 0
+  optimizer.lr: 0.01
+  optimizer.schedule: cosine
+  trainer.max_steps: 3
+  trainer.batch_size: 32
+  trainer.early_stop: true
+  trainer.eval_every: 50
+  trainer.gradient_clip: 0.0
+  trainer.accelerator: auto
+  trainer.checkpoint_seconds: 5.0
+  trainer.validation: null
+  trainer.start_from: null
+  trainer.precision: 32-true
+  trainer.accumulate_grad_batches: 1
+  trainer.callbacks: null
