@@ -81,6 +81,17 @@ def test_an_experiment_that_chooses_slurm_submits(cli, cluster):  # noqa: F811
     assert (state, list(Path().rglob("result.json"))) == ("PENDING", [])
 
 
+@pytest.mark.parametrize("launcher", ["joblib", "slurm"])
+def test_a_job_finds_the_same_code_as_its_command(cli, request, launcher):
+    if launcher == "slurm":
+        request.getfixturevalue("cluster")
+    own = ["--config-dir", ROOT / "docs/examples/own_model", "model=scaled", "trainer.max_steps=3"]
+    command = ["train", "-m", *own, "rank=1,2", "logger=csv", "out=out"]
+    assert cli(*command, f"hydra/launcher={launcher}")[0] == 0
+    assert len(list(Path("out/runs").glob("*/probe.pt"))) == 2
+    assert "Training 0 runs" in cli(*command)[2]
+
+
 def test_python_and_find_launch_through_a_plugin():
     # With one job at a time, joblib works in this process.
     settings = {"hydra.launcher.n_jobs": 1, "task.true_rank": 1, "task.dim": 4, "find.seeds": 1}

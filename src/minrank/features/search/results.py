@@ -48,7 +48,10 @@ class SearchJudging(Judging):
 
     def verdicts(self, runs: Sequence[Run], scores: Mapping[str, Scores], labels: Labels) -> Judged:
         searches = [facts for facts in self.searches if facts.settings]
-        names = Labels([facts.settings or {} for facts in searches], EFFORT)
+        held = {run.run_id for run in runs}
+        # A search whose runs are all superseded has no verdict to be told apart from.
+        named = [facts for facts in searches if not facts.all_ids or held & {*facts.all_ids}]
+        names = Labels([facts.settings or {} for facts in named or searches], EFFORT)
         claimed = {run_id for facts in searches for run_id in facts.all_ids}
         others = [run for run in runs if run.run_id not in claimed]
         judged = []
