@@ -58,7 +58,24 @@ class Meter:
         self.unit, self.total = unit, 0
 
     def add_one(self):
-        self.total += self.unit
+        self.total += self.twice
+
+    @functools.cached_property
+    def twice(self):
+        return 2 * self.unit
+
+
+class Shifted:
+    def __init__(self, function):
+        functools.update_wrapper(self, function)
+
+    def __call__(self):
+        return self.__wrapped__() + 38
+
+
+@Shifted
+def zero():
+    return 0
 
 
 class Constants:
@@ -118,7 +135,7 @@ class Mine(Base):
         METER.add_one()
         LOG.debug("%s", (len(CACHE), DEVICE, DATA, NAMES, CORES, Pair(), Mode.FAST, Options()))
         x = activation(TABLE * SCALE) + CONFIG["depth"] + OPTIONS.gain + Constants.used
-        return [LAYER(x), helper(1), STEPS, deep.down(), shapes.WIDTH, extra(), np.pi]
+        return [LAYER(x), helper(1), STEPS, deep.down(), shapes.WIDTH, extra(), zero(), np.pi]
 
 
 if __name__ == "__main__":
@@ -166,7 +183,7 @@ def hashed(monkeypatch):
 
 CHANGES = [
     *((f"{number}", f"{number}1") for number in (11, 12, 13, 14, 15, 17, 18, 19, 21, 22, 23, 24)),
-    *((f"{number}", f"{number}1") for number in (26, 27, 28, 30, 32, 33, 35, 36, 37)),
+    *((f"{number}", f"{number}1") for number in (26, 27, 28, 30, 32, 33, 35, 36, 37, 38)),
     ("SCALE = 2.0", "SCALE = 3.0"),
     ('"depth": 3', '"depth": 4'),
     ("arange(6.0)", "arange(6.0) + 1"),

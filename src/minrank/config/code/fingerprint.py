@@ -126,7 +126,13 @@ class _Walk:
     def _object(self, value: Any) -> object:
         attributes = _attributes(value)
         if "__wrapped__" in attributes or isinstance(value, staticmethod | classmethod):
-            return self.describe(value.__wrapped__)
+            rest = {k: v for k, v in attributes.items() if not _RESERVED.fullmatch(k)}
+            kind = self._kind(value)
+            return (
+                self.describe(value.__wrapped__),
+                kind,
+                kind is None or self._members(value, rest),
+            )
         if isinstance(value, torch.nn.Module):
             own = {k: v for k, v in attributes.items() if k[0] != "_" and k != "training"}
             parts = [attributes[name] for name in ("_modules", "_parameters", "_buffers")]
@@ -353,7 +359,8 @@ def _attributes(value: Any) -> dict[str, Any]:
     held = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
     with suppress(TypeError):
         held |= vars(value)
-    return held
+    cached = functools.cached_property
+    return {k: v for k, v in held.items() if not isinstance(getattr(type(value), k, None), cached)}
 
 
 def _closure(function: Any) -> dict[str, Any]:
@@ -378,4 +385,4 @@ def _is_generated(method: FunctionType) -> bool:
 
 def _library_name(definition: Any) -> str:
     """A library's private modules change from release to release."""
-    return f"{str(definition.__module__).partition('.')[0]}.{definition.__name__}"
+    return f"{str(definition.__module__).partition('.')[0].lstrip('_')}.{definition.__name__}"
