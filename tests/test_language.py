@@ -34,7 +34,6 @@ UNREADABLE = {
     "binary": (bytes(range(256)) * 8, "binary"),
     "late NUL": (b"text " * 20000 + b"\0", "binary"),
     "pdf": (b"%PDF-1.7 text", "a PDF"),
-    "cyrillic": ("Привет, мир\n".encode("cp1251"), "another encoding"),
     "mixed": (TEXT.encode() + TEXT.encode("cp1252"), "line 121"),
     "cut short": (TEXT.encode("utf-16")[:-1], "cut short"),
 }

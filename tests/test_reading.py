@@ -282,6 +282,10 @@ def test_words_that_are_classes_stay_classes(labels):
 @pytest.mark.parametrize(
     ("labels", "encoding"),
     [
+        (["koń", "żółw", "gęś"], "cp1250"),
+        (["koń", "pies"], "cp1250"),
+        (["kůň", "řeka", "žába"], "cp1250"),
+        (["кошка", "собака"], "cp1251"),
         (["marché", "arrêt"], "cp1252"),
         (["groß", "müde"], "cp1252"),
         (["niño", "año"], "cp1252"),

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, cast
 
-import charset_normalizer
+import chardet
 
 from minrank.errors import MinrankError, first_line
 
@@ -108,12 +108,16 @@ def unpacked_size(path: Path, most: int, fix: str) -> int:
 
 
 def _likeliest(data: bytes) -> str | None:
-    matches = charset_normalizer.from_bytes(
-        data, cp_isolation=[*_UNICODE, "cp1252"], threshold=0.5, preemptive_behaviour=False
+    matches = chardet.detect_all(
+        data,
+        ignore_threshold=True,
+        max_bytes=len(data) + 1,
+        include_encodings=_UNICODE + _CODE_PAGES,
+        no_match_encoding=None,
     )
-    # They come best first, but UTF-8 with a few signs can rank under Windows-1252.
-    best = min(matches, key=lambda match: match.encoding != "utf_8", default=None)
-    return best.encoding if best else None
+    # A few labels can leave a tie, as between niño and nińo. It goes to the commonest code page.
+    best = max(matches, key=lambda m: (round(m["confidence"], 4), m["encoding"] == "Windows-1252"))
+    return best["encoding"]
 
 
 def _known(encoding: str, prefix: str) -> str:
