@@ -141,7 +141,7 @@ def _rounds(
         if not round_:
             return stopped
         execution.train([planned for _, _, planned in round_])
-        score_again(results.folder, [planned.spec.run_id for _, _, planned in round_])
+        score_again(results.folder, [planned.spec for _, _, planned in round_])
         for state, trial, planned in round_:
             files = results.folder.run(planned.spec.run_id)
             result = files.read_result()

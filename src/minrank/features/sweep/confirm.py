@@ -41,14 +41,14 @@ def confirm(folder: OutFolder, run_ids: Iterable[str]) -> None:
                 )
 
 
-def score_again(folder: OutFolder, run_ids: Iterable[str]) -> None:
+def score_again(folder: OutFolder, specs: Iterable[RunSettings]) -> None:
     """Format 2 stored no groups and no resamples. Add them, from the checkpoint, where a task needs them."""
-    for files in map(folder.run, run_ids):
+    for spec in specs:
+        files = folder.run(spec.run_id)
         run = files.read_result_alone()
         stored = files.read_scores() if run and run.validation else None
         if run is None or stored is None or "third_groups" in stored:
             continue
-        spec = RunSettings.from_flat(run.settings)
         task = build_task(spec.task)
         if not stored or "group" in task.splits[1]:
             model = load_trained(files.checkpoint).model

@@ -52,7 +52,7 @@ def run_grid(
             SweepResults(folder).read(), [run.spec.run_id for run in runs], succeeded=True
         )
     folder, run_ids, collected = request.folder(), list[str](), list[Sweep]()
-    relative: list[PlannedRun] = []
+    asked: list[PlannedRun] = []
 
     def stored_id(run: PlannedRun) -> str:
         return folder.run(run.spec.run_id).path.name
@@ -60,14 +60,14 @@ def run_grid(
     def train(batch: Sequence[Settings]) -> None:
         planned = runs if batch is points else _checked(Request.of(batch), runs)
         run_ids.extend(map(stored_id, planned))
-        relative.extend(run for run in planned if run.is_relative)
+        asked.extend(planned)
         execution.train(planned)
 
     def finish() -> None:
-        if relative:
+        if relative := [run for run in asked if run.is_relative]:
             references = execution.results.references()
             add_baselines(execution, [run for run in relative if stored_id(run) in references])
-        score_again(folder, run_ids)
+        score_again(folder, [run.spec for run in asked])
         if request.comparison.tune:
             confirm(folder, run_ids)
         collected.append(sweep := execution.results.collect())
