@@ -130,3 +130,10 @@ def test_a_bug_in_drawing_intact_results_is_not_called_damage(cli, monkeypatch):
     monkeypatch.setattr("minrank.features.sweep.results.SweepResults.make_exhibits", bug)
     code, _, err = cli("report", "out", "export=csv")
     assert (code, "bug in minrank" in err, "damaged" in err) == (2, True, False)
+
+
+def test_a_bug_in_loading_an_intact_checkpoint_is_not_called_damage(monkeypatch):
+    (run,) = sweep(steps=1, model="gla", rank=2).runs
+    monkeypatch.setattr(minrank.Hybrid, "make_mixer", bug)
+    with pytest.raises(minrank.MinrankError, match=r"is intact.*bug in minrank"):
+        minrank.load_model(run)

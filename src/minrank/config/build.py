@@ -42,9 +42,9 @@ def build_task(settings: TaskSettings) -> Task:
     if "revision" not in parameters(cls):
         given = {key: value for key, value in settings.arguments.items() if key != "revision"}
         settings = replace(settings, arguments=given)
-    for held, task in _recent_tasks:
+    for held, recent in _recent_tasks:
         if held == settings:
-            return task
+            return recent
     for name, sha in settings.hashes.items():
         if hash_file(f"task.{name}", Path(settings.arguments[name])) != sha:
             raise MinrankError(

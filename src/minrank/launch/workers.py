@@ -15,8 +15,8 @@ from multiprocessing.process import BaseProcess
 import torch
 
 from minrank.config.run_settings import RunSettings
+from minrank.errors import WriteError
 from minrank.launch.forking import Forker, forker_for
-from minrank.store.files import WriteError
 from minrank.store.out import OutFolder
 from minrank.store.provenance import provenance
 from minrank.training import interrupts

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from minrank.store.files import WriteError, write_atomic
+from minrank.errors import WriteError
+from minrank.store.files import write_atomic
 
 _fetchers: list[subprocess.Popen[bytes]] = []
 

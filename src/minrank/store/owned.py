@@ -8,8 +8,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from minrank.errors import MinrankError
-from minrank.store.files import WriteError, remove, write_atomic
+from minrank.errors import MinrankError, WriteError
+from minrank.store.files import remove, write_atomic
 
 Contents = Mapping[Path, bytes | str]
 

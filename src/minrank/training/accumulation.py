@@ -12,7 +12,8 @@ from minrank.tasks.base import scored_counts
 
 def scored_positions(batch: Any) -> Tensor:
     """Return what a batch's loss is a mean over. Batches of a user's own form count alike."""
-    split = as_split(batch) if isinstance(batch, Mapping | Sequence) else {}
+    is_ours = isinstance(batch, Mapping | Sequence)
+    split = as_split(batch) if is_ours else {}
     if not isinstance(split.get("y"), Tensor):
         return torch.ones(())
     return scored_counts(split).sum()

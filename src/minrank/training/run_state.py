@@ -13,13 +13,13 @@ import torch
 from minrank.config.build import build_model, build_task
 from minrank.config.catalog import Settings
 from minrank.config.run_settings import RunSettings
-from minrank.errors import MinrankError, first_line
+from minrank.errors import MinrankError, WriteError, first_line
 from minrank.models.backbone import Backbone
 from minrank.models.base import Model, predict
 from minrank.models.hyperparameters import as_plain
 from minrank.signature import EQUIVARIANT, Split
 from minrank.store.checkpoint import read_checkpoint, write_checkpoint
-from minrank.store.files import DamagedFile, WriteError, remove_half_written
+from minrank.store.files import DamagedFile, remove_half_written
 from minrank.store.out import OutFolder
 from minrank.store.provenance import provenance
 from minrank.store.run import History, Run, Status

@@ -6,8 +6,7 @@ import torch
 
 from minrank.config.code.own import code_held, has_changed
 from minrank.config.run_settings import CODE_GROUPS, RunSettings
-from minrank.errors import ChangedCode, first_line
-from minrank.store.files import WriteError
+from minrank.errors import ChangedCode, WriteError, first_line
 from minrank.store.out import OutFolder
 from minrank.training import interrupts
 from minrank.training.events import Emit

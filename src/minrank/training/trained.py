@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from minrank.config.build import build_model, model_class
+from minrank.config.build import build_model, building, is_built_in, model_class
 from minrank.config.code.own import code_of, has_changed
 from minrank.config.code.targets import own_targets
 from minrank.config.run_settings import RunSettings
@@ -18,7 +18,7 @@ from minrank.models.hybrid import Hybrid
 from minrank.models.mixers.catalog import MIXERS
 from minrank.signature import Signature
 from minrank.store.checkpoint import read_checkpoint
-from minrank.store.files import DamagedFile
+from minrank.store.files import WRONG_CONTENTS, DamagedFile, failed_on_intact
 from minrank.store.out import PathName, nearby
 from minrank.store.probe import agree, read_probe
 from minrank.store.run import Run, RunFolder
@@ -109,7 +109,7 @@ def load_trained(path: Path, probed: bool = True) -> TrainedModel:
         _check_targets(path, spec)
         if has_changed(spec.flat, "model"):
             raise _changed(path, spec)
-        model = build_model(spec, Signature(**stored["signature"]))
+        model = _rebuilt(path, spec, Signature(**stored["signature"]))
         try:
             model.load_state_dict(stored["state_dict"])
         except RuntimeError as error:
@@ -122,6 +122,17 @@ def load_trained(path: Path, probed: bool = True) -> TrainedModel:
     if spec.model.code and probed:
         _check_probe(path, spec, model)
     return trained
+
+
+def _rebuilt(path: Path, spec: RunSettings, signature: Signature) -> Model:
+    """The archive's checksums hold, so a constructor that fails is no sign of damage."""
+    if not is_built_in(spec.model):
+        with building(f"The model of {nearby(path)}"):
+            return build_model(spec, signature)
+    try:
+        return build_model(spec, signature)
+    except (RuntimeError, *WRONG_CONTENTS) as error:
+        raise failed_on_intact(path, error) from error
 
 
 @torch.no_grad()

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any, get_args
 
-from minrank.errors import MinrankError, check_among
+from minrank.errors import MinrankError, WriteError, check_among
 from minrank.features.reproduce import claims as package
 from minrank.features.reproduce.claim import Claim, Lab, Paper
 from minrank.features.reproduce.results import ReproductionResults, describe_claim
 from minrank.render.charts import figure
 from minrank.render.export import export_figure
 from minrank.render.view import View, for_paper
-from minrank.store.files import WriteError, csv_text
+from minrank.store.files import csv_text
 from minrank.store.invocation import invoked
 from minrank.store.out import OutFolder
 from minrank.store.owned import Contents, OwnedFiles

@@ -29,7 +29,7 @@ MIXERS: dict[str, type[Mixer]] = {
 
 def find_mixer(name: str | type[Mixer]) -> type[Mixer]:
     """Return a built-in mixer by its name, or a user's by its `module.Class`."""
-    found = MIXERS.get(mixer_name(name), name) if isinstance(name, str) else name
+    found: object = MIXERS.get(mixer_name(name), name) if isinstance(name, str) else name
     if isinstance(found, str) and "." in found:
         with suppress(ImportError, AttributeError, ValueError):
             found = resolve(found)

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from minrank.errors import MinrankError, counted, first_line
+from minrank.errors import MinrankError, WriteError, counted, first_line
 from minrank.features.audit.loading import find_device, read_config
 from minrank.features.audit.transformers_import import quietly, transformers
-from minrank.store.files import FORMAT, WriteError, check_format
+from minrank.store.files import FORMAT, check_format
 
 
 def load_pretrained(
