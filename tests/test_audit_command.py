@@ -9,6 +9,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny_models as tiny
 import torch
@@ -18,6 +19,7 @@ from wandb_server import Server
 
 from minrank.features.audit.charts import charts_of
 from minrank.features.audit.files import AuditFolder
+from minrank.features.audit.windows import Repeats
 
 SMALL = ["checkpoint=model", "text=a.txt", "context=32", "tokens=256", "out=out", "logger=csv"]
 
@@ -115,9 +117,23 @@ def test_an_encoding_changes_no_result(cli):
     assert summary()["texts"][0]["truncation"] == summary("other")["texts"][0]["truncation"]
 
 
-def test_a_text_that_repeats_itself_is_pointed_out(cli):
+def test_a_copy_is_found_at_any_offset():
+    tokens, earlier = np.random.default_rng(0).integers(9, size=1024), Repeats(256)
+    for window in tokens[:512].reshape(2, 256):
+        earlier.add(window)
+    assert all(tokens[start : start + 256] in earlier for start in range(257))
+    assert not any(tokens[start : start + 256] in earlier for start in range(385, 768))
+
+
+def test_a_repeated_window_is_used_once(cli):
+    once = "".join(letter * 31 for letter in "abcdefgh")
+    for name, text in (("once", once), ("twice", 2 * once)):
+        Path("a.txt").write_text(text)
+        said = audit(cli, "tokens=null", f"out={name}")[1]
+    assert "Left out as repeats: 8 windows" in said
+    assert rows("once", "truncation.csv") == rows("twice", "truncation.csv")
     Path("a.txt").write_text("a" * 2000)
-    assert "repeats itself" in audit(cli)[1]
+    assert "without repeats" in audit(cli)[2]
 
 
 BAD = {

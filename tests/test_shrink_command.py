@@ -310,3 +310,10 @@ def test_settings_of_how_a_model_is_called_change_nothing(cli):
         == 3
     )
     assert tiny.audit("model", out="audit").truncation == expected
+
+
+def test_no_window_that_was_fitted_on_is_tested_on(cli):
+    out = shrink(cli, "test_text=a.txt", "tokens=null")[1]
+    tokens = summary()["tokens"]
+    tested = next(row["tokens"] for row in summary()["losses"] if row["text"] == "a.txt")
+    assert (tested, "left out as repeats" in out) == (tokens["test"], True)

@@ -152,6 +152,9 @@ def _entry(
     name: str, windows: Windows, model: dict[str, Any], settings: AuditSettings
 ) -> dict[str, Any]:
     deciding = {k: v for k, v in asdict(settings).items() if k not in ("device", "tokens")}
+    if settings.loss_budget is not None:
+        # Earlier releases chose a cut by a limit that was too narrow.
+        deciding["limits"] = 2
     identity = json.dumps([model["sha256"], windows.digest(), deciding], sort_keys=True)
     return {
         "id": hashlib.sha256(identity.encode()).hexdigest()[:16],

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from minrank.errors import MinrankError
+from minrank.errors import MinrankError, counted
 from minrank.features.audit.model import AuditedModel
 from minrank.tasks.textfile import TextFile
 
@@ -22,7 +22,8 @@ BATCH_TOKENS = 512
 # Generous: tokenizers average 3 to 5.
 _CHARACTERS_PER_TOKEN = 32
 _MOST_UNKNOWN = 0.05
-_MOST_COMPARED = 4096
+# Fewer tokens recur by chance.
+_SHORTEST_REPEAT = 64
 
 
 class TextTooShort(MinrankError):
@@ -34,6 +35,23 @@ class Batch:
     inputs: Int[Tensor, "b n"]
     labels: Int[Tensor, "b n"]
     """As transformers takes them: not shifted, and IGNORED where nothing is scored."""
+
+
+class Repeats:
+    """Tells a window that holds half of an earlier one, as a copy does at any offset."""
+
+    def __init__(self, length: int) -> None:
+        self.size = max(length // 2, min(length, _SHORTEST_REPEAT))
+        self.halves: set[int] = set()
+
+    def add(self, window: np.ndarray) -> None:
+        self.halves |= {
+            hash(half.tobytes()) for half in (window[: self.size], window[-self.size :])
+        }
+
+    def __contains__(self, window: np.ndarray) -> bool:
+        runs = np.lib.stride_tricks.sliding_window_view(window, self.size)
+        return any(hash(run.tobytes()) in self.halves for run in runs)
 
 
 class Windows:
@@ -67,9 +85,9 @@ class Windows:
             stored, seen = self._tokenize(1)
         if stored < len(_DEAL):
             raise TextTooShort(
-                f"{text.path} is too short: it has {seen:,} tokens, and context={context} needs "
-                f"{len(_DEAL) * self.body:,} to fit, choose and test on separate parts. "
-                "Give more text, or lower context."
+                f"{text.path} is too short: it has {seen:,} tokens without repeats, and "
+                f"context={context} needs {len(_DEAL) * self.body:,} to fit, choose and test on "
+                "separate parts. Give more text, or lower context."
             )
         count = min(stored, wanted or stored)
         self.stored = stored
@@ -77,7 +95,6 @@ class Windows:
         spread = np.arange(count) * stored // count + seed % (stored // count)
         roles = np.array([_DEAL.index(role) for role in _DEAL])[(np.arange(count) + seed) % 4]
         self.rows = {role: spread[roles == _DEAL.index(role)].tolist() for role in _DEAL}
-        self._note_repeats()
 
     @property
     def sinks(self) -> tuple[int, ...]:
@@ -115,7 +132,8 @@ class Windows:
         """Store the windows of one piece in every `stride`. Return their count, and the tokens'."""
         self.store.seek(0)
         vocabulary = self.audited.model.get_input_embeddings().num_embeddings
-        stored = seen = unknown = 0
+        stored = seen = unknown = repeats = 0
+        earlier = Repeats(self.body)
         ids: list[int] = []
         for index, piece in enumerate(self.text.pieces(_CHARACTERS_PER_TOKEN * self.context)):
             if index % stride:
@@ -129,24 +147,22 @@ class Windows:
                 )
             seen, unknown = seen + len(new), unknown + new.count(self.tokenizer.unk_token_id)
             ids += new
-            whole = len(ids) // self.body
-            self.store.write(np.array(ids[: whole * self.body], np.int32).tobytes())
-            ids, stored = ids[whole * self.body :], stored + whole
+            whole = len(ids) // self.body * self.body
+            for window in np.array(ids[:whole], np.int32).reshape(-1, self.body):
+                # A repeat would be tested after it was fitted on, or count twice in a limit.
+                if window in earlier:
+                    repeats += 1
+                else:
+                    stored += 1
+                    earlier.add(window)
+                    self.store.write(window.tobytes())
+            ids = ids[whole:]
+        self.notes.clear()
+        if repeats:
+            self.notes.append(f"Left out as repeats: {counted(repeats, 'window')}.")
         if unknown > _MOST_UNKNOWN * seen:
             self.notes.append(f"The tokenizer does not know {unknown / seen:.0%} of the tokens.")
-        return stored, seen
-
-    def _note_repeats(self) -> None:
-        hashes = {
-            role: [hash(self._read(row).tobytes()) for row in rows[:_MOST_COMPARED]]
-            for role, rows in self.rows.items()
-        }
-        used = {*hashes["fit"], *hashes["choose"]}
-        if repeats := sum(window in used for window in hashes["test"]):
-            self.notes.append(
-                f"The text repeats itself: {repeats} of {len(hashes['test'])} test windows were "
-                "also fitted or chosen on, so the losses may flatter the cuts."
-            )
+        return stored, seen - repeats * self.body
 
 
 def _special_tokens(tokenizer: Any, causal: bool) -> tuple[list[int], list[int]]:

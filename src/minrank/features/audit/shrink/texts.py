@@ -15,8 +15,9 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from minrank.errors import MinrankError, counted
 from minrank.features.audit.model import AuditedModel
-from minrank.features.audit.windows import BATCH_TOKENS, Batch, TextTooShort, Windows
+from minrank.features.audit.windows import BATCH_TOKENS, Batch, Repeats, TextTooShort, Windows
 from minrank.tasks.textfile import TextFile
 
 LONGER = 4
@@ -69,12 +70,13 @@ class Part:
         keys = [(texts.index(text), stretch, index) for text, stretch, index in self.places]
         return sorted(range(len(self)), key=keys.__getitem__)
 
-    def hashes(self) -> Iterator[bytes]:
+    def tokens(self) -> Iterator[np.ndarray]:
         for index in range(len(self)):
-            yield hashlib.sha256(self.batch([index]).inputs.cpu().numpy().tobytes()).digest()
+            yield self.batch([index]).inputs[0].cpu().numpy()
 
     def digest(self) -> str:
-        return hashlib.sha256(b"".join(self.hashes())).hexdigest()
+        hashes = (hashlib.sha256(window.tobytes()).digest() for window in self.tokens())
+        return hashlib.sha256(b"".join(hashes)).hexdigest()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,7 +149,9 @@ def deal_texts(
     test = part("test", 4)
     tests = [(", ".join(files) + " (held out)", own) for own in with_long(test)]
     fit, choose = part("fit", 2), part("choose", 4)
-    used = {*fit.hashes(), *choose.hashes()} if test_files else set()
+    used = Repeats(context)
+    for window in chain(fit.tokens(), choose.tokens()) if test_files else ():
+        used.add(window)
     for name, file in test_files.items():
         try:
             windows = stretches(name, file, tokens and max(tokens // 2, 4 * context))
@@ -158,9 +162,18 @@ def deal_texts(
             ) from error
         rows = sorted(chain(*windows.rows.values()))
         other = Part(_places(windows, rows, context, tokens and tokens // 2 // context), context)
-        tests += [(name, own) for own in with_long(other)]
-        if repeats := sum(window in used for window in other.hashes()):
-            notes.append(f"{name}: {repeats} of its windows were also fitted or chosen on.")
+        met = {
+            place[1] for place, own in zip(other.places, other.tokens(), strict=True) if own in used
+        }
+        unmet = Part([place for place in other.places if place[1] not in met], context)
+        if len(unmet) < 2:
+            raise MinrankError(
+                f"{file.path} repeats the text that is fitted on. Give another test_text, or none."
+            )
+        tests += [(name, own) for own in with_long(unmet)]
+        if met:
+            left_out = counted(len(other) - len(unmet), "window")
+            notes.append(f"{name}: left out as repeats of the fitted text: {left_out}.")
     spare = []
     for windows in texts:
         free = set(range(windows.stored)) - {*windows.rows["choose"], *windows.rows["test"]}
