@@ -154,3 +154,23 @@ def test_the_record_outlasts_a_kill_a_torn_line_and_other_line_endings(monkeypat
     file.symlink_to("b.tex")
     with pytest.raises(NotOurs):
         OwnedFiles(Path.cwd()).write({file: "five\n"})
+
+
+def test_a_sweep_goes_on_and_keeps_what_the_user_changed(cli):
+    command = ["train", "-m", "trainer.max_steps=1", "logger=csv", "out=out"]
+    assert cli(*command, "rank=1")[0] == cli("report", "out")[0] == cli(*command, "rank=2")[0] == 0
+    assert not list(Path("out").rglob("*.kept-*"))
+    files = [Path("out", name) for name in ("results.csv", "summary.json", "report.html")]
+    for number, then in enumerate([["report", "out"], [*command, "rank=3"]], 1):
+        for file in files:
+            file.write_bytes(file.read_bytes() + b" " * number)
+        mine = [file.read_bytes() for file in files]
+        code, _, err = cli(*then)
+        assert (code, f"results.kept-{number}.csv" in err) == (0, True)
+        assert [f.with_stem(f"{f.stem}.kept-{number}").read_bytes() for f in files] == mine
+
+    checkpoint = next(Path("out/runs").glob("*/checkpoint.pt"))
+    torch.save({"state_dict": "fine-tuned"}, checkpoint)
+    assert cli(*command, "rank=1,2,3")[0] == 0
+    assert torch.load(checkpoint.with_name("checkpoint.kept-1.pt")) == {"state_dict": "fine-tuned"}
+    assert "fine-tuned" not in torch.load(checkpoint).values()

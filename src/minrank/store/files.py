@@ -118,11 +118,15 @@ def remove_half_written(folder: Path) -> None:
 
 
 def write_json(path: Path, contents: Mapping[str, Any], *, sealed: bool = False) -> None:
+    write_atomic(path, json_text(contents, sealed=sealed))
+
+
+def json_text(contents: Mapping[str, Any], *, sealed: bool = False) -> str:
     """`sealed` adds a `checksum`, by which `read_json` notices any later change."""
     stored = {"format": FORMAT} | _finite(contents)
     if sealed:
         stored["checksum"] = _checksum(json.loads(json.dumps(stored)))
-    write_atomic(path, json.dumps(stored, indent=1) + "\n")
+    return json.dumps(stored, indent=1) + "\n"
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -3,9 +3,11 @@
 import hashlib
 import os
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 from minrank.errors import MinrankError, WriteError
@@ -37,6 +39,9 @@ class OwnedFiles:
     def __init__(self, folder: Path) -> None:
         self.folder, self.record = folder, folder / ".written"
         self._lines: set[bytes] = set()
+        self._read()
+
+    def _read(self) -> None:
         with suppress(FileNotFoundError):
             self._lines.update(self.record.read_bytes().splitlines())
 
@@ -86,7 +91,20 @@ class OwnedFiles:
     def _is_ours(self, path: Path) -> bool:
         if path.is_symlink() or path.is_dir():
             return False
-        return not path.exists() or self._line_of_file(path, path) in self._lines
+        if not path.exists():
+            return True
+        if (line := self._line_of_file(path, path)) not in self._lines:
+            # Another command may have written it just now.
+            self._read()
+        return line in self._lines
+
+    def holds_changes(self, path: Path) -> bool:
+        """Earlier releases kept no record. Of their files, only a table is likely to be edited."""
+        return (
+            path.is_file()
+            and not self._is_ours(path)
+            and (self.knows(path) or path.suffix == ".csv")
+        )
 
     def _line_of_file(self, path: Path, source: Path) -> bytes:
         with source.open("rb") as file:
@@ -123,6 +141,35 @@ class OwnedFiles:
                 "then run the command again."
             ) from error
         self._lines |= new
+
+
+def write_derived(path: Path, text: str) -> None:
+    """Write a file that every command brings up to date, so that no change to it may stop one."""
+    owned = OwnedFiles(path.parent)
+    was_changed = owned.holds_changes(path)
+    owned.claim({path: text})
+    if was_changed and owned.holds_changes(path):
+        set_aside(path)
+    write_atomic(path, text)
+
+
+def remove_derived(path: Path) -> None:
+    (set_aside if OwnedFiles(path.parent).holds_changes(path) else remove)(path)
+
+
+def set_aside(path: Path) -> None:
+    """Free the name of a file that may hold the user's work."""
+    if not path.is_file():
+        return remove(path)
+    names = (path.with_stem(f"{path.stem}.kept-{number}") for number in count(1))
+    kept = next(name for name in names if not os.path.lexists(name))
+    try:
+        path.rename(kept)
+    except OSError as error:
+        raise WriteError(
+            f"Cannot rename {path}: {error.strerror}. Move it away, then run the command again."
+        ) from error
+    print(f"{path} may hold changes of yours, so it is kept as {kept.name}.", file=sys.stderr)
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -38,6 +38,7 @@ from minrank.store.files import (
     write_csv,
     write_json,
 )
+from minrank.store.owned import set_aside
 
 Status = Literal["ok", "diverged", "failed"]
 History = list[dict[str, float]]
@@ -191,7 +192,7 @@ class RunFolder:
             damage = [error]
         # First, so that a kill at any point leaves the run either flagged or pending.
         for file in {found.path for found in damage} - {self.result}:
-            remove(file)
+            set_aside(file)
         self.write_settings(spec)
         for file in (self.result, self.error, self.scores):
             remove(file)

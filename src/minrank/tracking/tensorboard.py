@@ -1,6 +1,5 @@
 """Copies the runs' histories to TensorBoard's event files, under `out`/tensorboard."""
 
-import shutil
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,7 +10,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from minrank.config.run_settings import RunSettings
 from minrank.config.schema import show
 from minrank.errors import naming
-from minrank.store.files import DamagedFile
+from minrank.store.files import DamagedFile, remove
 from minrank.store.out import OutFolder
 from minrank.store.sharing import for_sharing
 from minrank.training.events import Event, Finished, Stepped
@@ -51,7 +50,8 @@ class EventFiles:
             return
         result, history = files.read_result(), files.read_history()
         if run_id not in self.rows_copied:
-            shutil.rmtree(place, ignore_errors=True)
+            for stale in [*place.glob("events.out.tfevents.*"), place / "hparams.yaml"]:
+                remove(stale)
         rows = history[self.rows_copied.get(run_id, 0) :]
         self.rows_copied[run_id] = len(history)
         if rows or result:

@@ -21,6 +21,7 @@ from minrank.signature import EQUIVARIANT, Split
 from minrank.store.checkpoint import read_checkpoint, write_checkpoint
 from minrank.store.files import DamagedFile, remove_half_written
 from minrank.store.out import OutFolder
+from minrank.store.owned import set_aside
 from minrank.store.provenance import provenance
 from minrank.store.run import History, Run, Status
 from minrank.store.sharing import with_file_names, without_folders
@@ -235,6 +236,7 @@ class RunState:
             stored = read_checkpoint(self.folder.checkpoint)
         except DamagedFile as error:
             self.emit(f"{error} Its run starts again.")
+            set_aside(self.folder.checkpoint)
             return
         self._convert_weights()
         self.model.load_state_dict(stored["state_dict"])

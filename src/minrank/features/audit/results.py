@@ -14,9 +14,9 @@ from minrank.render.charts import Charts
 from minrank.render.page import Page
 from minrank.render.results import Exhibits, Results
 from minrank.render.tables import as_table, cell
-from minrank.store.files import DamagedFile, blaming, write_atomic, write_json
+from minrank.store.files import DamagedFile, blaming, json_text
 from minrank.store.out import OutFolder
-from minrank.store.owned import OwnedFiles
+from minrank.store.owned import OwnedFiles, write_derived
 
 if TYPE_CHECKING:
     from minrank.tracking.uploads import Uploads
@@ -84,21 +84,19 @@ def _suffixes(audit: Audit) -> dict[str, str]:
 
 def write_audit_reports(folder: AuditFolder) -> Audit:
     audit = folder.read_audit()
-    write_json(
-        folder.summary,
-        {
-            "kind": "audit",
-            "complete": audit.complete,
-            "sentence": words.headline(audit),
-            "model": audit.model,
-            "settings": audit.settings,
-            "texts": [_summary(folder, audit, text) for text in audit.texts],
-            "pending": audit.pending,
-            "versions": audit.versions,
-            "commit": audit.commit,
-        },
-    )
-    write_atomic(folder.report, _page(audit))
+    summary = {
+        "kind": "audit",
+        "complete": audit.complete,
+        "sentence": words.headline(audit),
+        "model": audit.model,
+        "settings": audit.settings,
+        "texts": [_summary(folder, audit, text) for text in audit.texts],
+        "pending": audit.pending,
+        "versions": audit.versions,
+        "commit": audit.commit,
+    }
+    write_derived(folder.summary, json_text(summary))
+    write_derived(folder.report, _page(audit))
     OwnedFiles(folder.path).write(folder.tables(audit))
     return audit
 

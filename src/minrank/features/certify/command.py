@@ -30,8 +30,9 @@ from minrank.errors import MinrankError
 from minrank.features.certify.results import CertificateResults
 from minrank.features.certify.wording import certificate_lines, describe_certificate
 from minrank.limits import Seed
-from minrank.store.files import write_json
+from minrank.store.files import json_text
 from minrank.store.out import OutFolder, nearby, out_path
+from minrank.store.owned import write_derived
 from minrank.store.provenance import provenance
 from minrank.theory import certificates
 from minrank.theory.certificates import CANDIDATES, MOST_LISTED_BITS, MOST_WORDS, Kind
@@ -71,18 +72,16 @@ def main(arguments: Sequence[str]) -> int:
     results = CertificateResults(folder)
     with folder.locked(print):
         results.store(certificate | {"provenance": provenance()})
-        write_json(
-            folder.summary,
-            {
-                "kind": "certificate",
-                "complete": True,
-                "sentence": said,
-                "settings": {key: value for key, value in vars(keys).items() if key != "out"},
-                "proven_lower_bound": certificate["lower_bound"],
-                "constructed_rank": certificate["upper_bound"],
-                **provenance(),
-            },
-        )
+        summary = {
+            "kind": "certificate",
+            "complete": True,
+            "sentence": said,
+            "settings": {key: value for key, value in vars(keys).items() if key != "out"},
+            "proven_lower_bound": certificate["lower_bound"],
+            "constructed_rank": certificate["upper_bound"],
+            **provenance(),
+        }
+        write_derived(folder.summary, json_text(summary))
     print(describe_certificate(certificate, nearby(results.file)))
     return 0
 

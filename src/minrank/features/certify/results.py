@@ -1,6 +1,5 @@
 """A stored certificate: what it states, and its chart."""
 
-import json
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -16,9 +15,9 @@ from minrank.render.page import Page
 from minrank.render.results import Exhibits, Listing, Results
 from minrank.render.tables import as_table
 from minrank.render.view import Spec
-from minrank.store.files import FORMAT, DamagedFile, remove, write_atomic
+from minrank.store.files import DamagedFile, json_text
 from minrank.store.out import nearby
-from minrank.store.owned import OwnedFiles
+from minrank.store.owned import OwnedFiles, remove_derived, write_derived
 from minrank.theory.checker import Refused, check, read_certificate
 from minrank.theory.rounding import Floor, exact, short
 from minrank.verdicts.wording import Line, sentence
@@ -47,14 +46,14 @@ class CertificateResults(Results):
         self.folder.write_manifest("certificate")
         # These would describe the certificate that is replaced.
         for derived in (self.folder.summary, self.folder.report):
-            remove(derived)
-        owned.write({self.file: json.dumps({"format": FORMAT} | certificate, indent=1) + "\n"})
+            remove_derived(derived)
+        owned.write({self.file: json_text(certificate)})
 
     def rebuild(self) -> tuple[str, bool]:
         charts, tables = self.exhibits()
         values = {"title": self.folder.path.name, "lines": self.lines()}
         page = Page(__package__, "certificate.html", values | {"charts": charts, "tables": tables})
-        write_atomic(self.folder.report, page.standalone())
+        write_derived(self.folder.report, page.standalone())
         floors = list(map(dict, self._certificate["error_floors"]))
         stated = self._certificate | {"error_floors": floors}
         return describe_certificate(stated, nearby(self.file)), True

@@ -8,7 +8,8 @@ from minrank.render.charts import Charts, Figure, figure
 from minrank.render.page import Page
 from minrank.render.results import Exhibits, Results
 from minrank.render.tables import aligned, as_table
-from minrank.store.files import blaming, write_atomic, write_json
+from minrank.store.files import blaming, json_text
+from minrank.store.owned import write_derived
 from minrank.store.provenance import provenance
 
 _SHOWN_PAST_THE_RANK = 3
@@ -18,7 +19,7 @@ class PredictionResults(Results):
     def store(self, prediction: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
         self.folder.write_manifest("prediction")
         stored = {"kind": "prediction", "complete": True, **prediction, "settings": settings}
-        write_json(self.folder.summary, stored | provenance(), sealed=True)
+        write_derived(self.folder.summary, json_text(stored | provenance(), sealed=True))
         self.rebuild()
 
     def rebuild(self) -> tuple[str, bool]:
@@ -35,7 +36,7 @@ class PredictionResults(Results):
             }
             page = Page(__package__, "prediction.html", values).standalone()
             said = describe_prediction(stored)
-        write_atomic(self.folder.report, page)
+        write_derived(self.folder.report, page)
         return said, True
 
     def make_exhibits(self) -> Exhibits:

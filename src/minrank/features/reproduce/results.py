@@ -12,8 +12,15 @@ from minrank.render.page import Page
 from minrank.render.results import Exhibits, Results
 from minrank.render.tables import as_table
 from minrank.render.view import Spec
-from minrank.store.files import DamagedFile, blaming, csv_text, read_json, write_atomic, write_json
-from minrank.store.owned import OwnedFiles
+from minrank.store.files import (
+    DamagedFile,
+    blaming,
+    csv_text,
+    json_text,
+    read_json,
+    write_json,
+)
+from minrank.store.owned import OwnedFiles, write_derived
 from minrank.store.provenance import provenance
 
 Entry = dict[str, Any]
@@ -47,7 +54,7 @@ class ReproductionResults(Results):
         sentence = _tally([row["verdict"] for row in rows])
         summary = {"kind": "reproduction", "complete": len(rows) == total, "sentence": sentence}
         summary |= {"seed": seed, "claims": rows, **provenance()}
-        write_json(self.folder.summary, summary, sealed=True)
+        write_derived(self.folder.summary, json_text(summary, sealed=True))
         self.rebuild()
 
     def rebuild(self) -> tuple[str, bool]:
@@ -63,7 +70,7 @@ class ReproductionResults(Results):
             said += [] if summary["complete"] else [_UNFINISHED]
         if not self.charts_file.exists():
             self._write_charts(charts)
-        write_atomic(self.folder.report, page)
+        write_derived(self.folder.report, page)
         self.require_ours()
         OwnedFiles(self.folder.path).write({self.table: csv_text(claims, _COLUMNS)})
         return "\n".join(said), summary["complete"] and not any(map(_failed, claims))

@@ -14,8 +14,9 @@ from minrank.features.sweep.results import SweepResults
 from minrank.launch.launcher import Launcher
 from minrank.launch.plan import PlannedRun
 from minrank.store.baselines import baselines_folder
-from minrank.store.files import DamagedFile, remove
+from minrank.store.files import DamagedFile
 from minrank.store.out import OutFolder, nearby
+from minrank.store.owned import remove_derived
 from minrank.store.source import keep_source
 from minrank.tracking.loggers import CsvLogger, TensorBoardLogger, WandbLogger
 from minrank.tracking.publisher import Publisher
@@ -103,7 +104,7 @@ class Execution:
         if todo:
             # These describe the folder as it was, and would pass for this command's answer.
             for derived in (self.folder.summary, self.folder.report, self.folder.table):
-                remove(derived)
+                remove_derived(derived)
         for run in todo:
             for damage in self.folder.run(run.spec.run_id).make_pending(run.spec):
                 self.note(f"{damage} Its run is done again.")

@@ -22,7 +22,8 @@ from minrank.features.sweep.page import SweepPage
 from minrank.features.sweep.record import Sweep, assemble, shared_settings
 from minrank.render.page import Page
 from minrank.render.results import Exhibits, ListedRun, Listing, Progress, Results, State
-from minrank.store.files import DamagedFile, read_json, write_atomic, write_json
+from minrank.store.files import DamagedFile, read_json, write_json
+from minrank.store.owned import write_derived
 from minrank.store.run import Run, RunSoFar, is_faulty
 from minrank.verdicts.comparison import Comparison
 from minrank.verdicts.labels import describe, subject
@@ -91,7 +92,7 @@ class SweepResults(Results):
         """Read the runs, and write the tables and the page that follow from them."""
         sweep = self.read()
         self.write_tables(sweep)
-        write_atomic(self.folder.report, SweepPage(sweep).page(_MOST_CHARTED).standalone())
+        write_derived(self.folder.report, SweepPage(sweep).page(_MOST_CHARTED).standalone())
         return sweep
 
     def write_tables(self, sweep: Sweep) -> None:

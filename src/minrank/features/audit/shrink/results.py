@@ -12,9 +12,9 @@ from minrank.features.audit.wording import shared_model
 from minrank.render.charts import Charts
 from minrank.render.page import Page
 from minrank.render.results import Exhibits, Results
-from minrank.store.files import blaming, write_atomic, write_json
+from minrank.store.files import blaming, json_text
 from minrank.store.out import OutFolder
-from minrank.store.owned import OwnedFiles
+from minrank.store.owned import OwnedFiles, write_derived
 
 if TYPE_CHECKING:
     from minrank.tracking.uploads import Uploads
@@ -66,8 +66,8 @@ def write_shrink_reports(folder: ShrinkFolder) -> Shrink:
     plan = {key: value for key, value in asdict(shrink).items() if key != "out"}
     findings = plan.pop("findings") or {}
     state = {"kind": "shrink", "complete": bool(findings), "sentence": words.headline(shrink)}
-    write_json(folder.summary, state | findings | plan)
-    write_atomic(folder.report, _page(shrink))
+    write_derived(folder.summary, json_text(state | findings | plan))
+    write_derived(folder.report, _page(shrink))
     OwnedFiles(folder.path).write(folder.tables(shrink))
     return shrink
 
