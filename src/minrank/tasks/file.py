@@ -37,7 +37,7 @@ _BYTES_TO_OBSERVE = 32
 # A chunk is copied a few times, in float64, as it is checked and standardised.
 _BYTES_TO_STANDARDISE = 48
 # For each sequence, while overlaps are sought.
-_BYTES_TO_GROUP = 400
+_BYTES_TO_GROUP = 500
 
 
 class FileTask(Task):

@@ -264,7 +264,7 @@ def _grouped(
         "Give all sequences as one part, with no X_val, X_test or split column, and minrank makes "
         "a split that keeps them apart.",
     )
-    parts = [part.only(*own) for part, *own in zip(parts, kept, found, strict=True)]
+    parts = [part.only(rows, own) for part, rows, own in zip(parts, kept, found, strict=True)]
     return parts, [*describe_groups(found), *notes]
 
 

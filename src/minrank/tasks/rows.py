@@ -11,7 +11,7 @@ import numpy as np
 from minrank.tasks.lazy import chunks
 
 _BASE = np.uint64(0x9E3779B97F4A7C15)
-_HASHES_HELD, _SAMPLED_SEQUENCES = 2**22, 32
+_HASHES_HELD, _SAMPLED_SEQUENCES = 2**20, 32
 LAGS = 2
 """A shape compares each value with this many that follow it."""
 _SHAPE_COLUMNS = 8
