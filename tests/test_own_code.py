@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import MINRANK, ROOT, summary
+from helpers import sweep as quick_sweep
 
 import minrank
 from minrank.launch.array_task import ArrayTask
@@ -24,7 +25,7 @@ MODEL = ["--config-dir", "own_model", "model=scaled"]
 MIXER = ["--config-dir", "own_mixer", "model=decay"]
 CALLBACK = ["--config-dir", "recipes", "trainer/callbacks=weight_norm"]
 QUICK = ["logger=csv", "hydra.launcher.workers=1", "trainer.max_steps=3", "out=out"]
-MODULES = ("best_match", "scaled_attention", "decay_mixer", "own_callback")
+MODULES = ("best_match", "scaled_attention", "decay_mixer", "own_callback", "own_parts")
 TASK_FILE, MODEL_FILE = "own_task/best_match.py", "own_model/scaled_attention.py"
 
 
@@ -80,6 +81,32 @@ def test_changed_code_makes_new_runs_that_are_judged_alone(cli, chosen, file, ol
     edit(file, ":\n", ":  # A remark.\n")
     assert "Training 0 runs" in cli("train", "-m", *chosen, "rank=1,2", *QUICK)[2]
     assert ids(minrank.load_sweep("out")) == ids(before)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"optimizer._target_": "own_parts.Descent"},
+        {
+            "trainer.callbacks": [
+                {
+                    "_target_": "lightning.pytorch.callbacks.LambdaCallback",
+                    "on_train_start": {"_target_": "own_parts.start", "_partial_": True},
+                }
+            ]
+        },
+    ],
+)
+def test_an_optimizer_and_a_function_are_code_too(settings):
+    Path("own_task/own_parts.py").write_text(
+        "import torch\nSIZE = 1.0\ndef start(*arguments): assert SIZE\n"
+        "class Descent(torch.optim.Adam):\n"
+        "    def __init__(self, params, lr, **rest): super().__init__(params, SIZE * lr)\n"
+    )
+    for old, new in (("1.0", "0.5"), ("0.5", "0.25")):
+        edit("own_task/own_parts.py", old, new)
+        sweep = quick_sweep(rank=1, steps=2, settings=settings)
+    assert [run.status for run in sweep.runs] == ["ok"] and len(sweep.superseded.runs) == 1
 
 
 def test_versions_stay_apart_without_the_manifest_s_record(cli):
