@@ -21,6 +21,7 @@ import minrank
 from minrank.config.application import Application
 from minrank.config.compose import compose_points
 from minrank.config.loader import Loader
+from minrank.config.run_settings import RunSettings
 
 HEADER = "# @package _global_\n"
 RECORDING = "+hydra.callbacks.mine={_target_:hydra_habits.Recording,file:events}"
@@ -359,7 +360,10 @@ def test_a_released_run_is_repeated_unless_its_data_have_changed(cli):
     shutil.copytree(ROOT / "tests/stored/1", "old")
     stored = ["--config-path", "old/sweep/runs/95f38a4ce9a00dd9", "logger=csv", "out=out"]
     assert cli("train", *stored, "task.path=old/data.npz")[0] == 0
-    assert [row["run_id"] for row in rows()] == ["95f38a4ce9a00dd9"]
+    # Only the scales of Y's columns, which that release lacked, set the two runs apart.
+    settings = dict(minrank.load_sweep("out").runs[0].settings)
+    assert settings.pop("task.revision") == "column_scales"
+    assert RunSettings.from_flat(settings).run_id == "95f38a4ce9a00dd9"
     np.savez("other.npz", **dict(zip("XY", attention_data(2, size=40), strict=True)))
     code, _, err = cli("train", *stored, "task.path=other.npz")
     assert (code, "not the data that the stored run had" in err) == (2, True)
