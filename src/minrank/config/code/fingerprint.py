@@ -164,7 +164,8 @@ class _Walk:
 
     def _is_own(self, definition: Any) -> bool:
         # functools.wraps gives a wrapper the module of what it wraps.
-        module = getattr(definition, "__globals__", {}).get("__name__") or definition.__module__
+        names = {} if isinstance(definition, type) else getattr(definition, "__globals__", {})
+        module = names.get("__name__") or definition.__module__
         return is_own(str(module), self.named_packages)
 
     def _has_plain_attributes(self, value: Any) -> bool:
