@@ -6,7 +6,6 @@ import torch
 from helpers import sweep
 
 import minrank
-from minrank.errors import MinrankError
 from minrank.store.checkpoint import read_checkpoint, write_checkpoint
 
 FILLERS = ["the", "a", "film", "was", "plot", "is", "so", "very"]
@@ -30,7 +29,7 @@ def test_a_new_word_is_not_taken_for_the_rarest():
         return model(x).softmax(-1)[:, 1].mean().item()
 
     assert liked("awful") < 0.01 and liked("good") > 0.99 and run.metrics["accuracy"] == 1
-    with pytest.warns(UserWarning, match="lacks the token .*, and reads it as unknown"):
+    with pytest.warns(UserWarning, match="has no token .*, and reads it as unknown"):
         # With the deciding word unknown, seven reviews in ten are liked.
         assert liked("great") == liked("odd") == pytest.approx(0.7, abs=0.25)
 
@@ -55,15 +54,16 @@ def test_training_meets_every_token_of_the_other_parts(kind):
     assert np.array_equal(test["x"] == unknown, is_new) and "unknown_token" in task.revision
 
 
-def test_a_closed_set_of_ids_trains_as_it_did_and_refuses_a_new_one():
-    x = 10 * np.random.default_rng(0).integers(1, 9, (200, 6))
-    (run,) = sweep(steps=2, model="block", data=(x, x[:, 0] // 50), rank=2).runs
+def test_a_closed_set_of_ids_trains_as_it_did_and_a_new_one_may_be_any_of_them():
+    x = np.random.default_rng(0).choice([10, 20, 30], (400, 4), p=[0.1, 0.2, 0.7])
+    (run,) = sweep(steps=60, model="block", data=(x, x // 10), rank=2).runs
     assert "task.revision" not in run.settings
-    with pytest.raises(MinrankError, match="held no token 15"):
-        minrank.load_model(run).predict([[15, *x[0, 1:]]])
+    with pytest.warns(UserWarning, match="no token 15"):
+        chances = minrank.load_model(run)([[15, 20, 30, 10]]).softmax(-1)[0, :2, 1:]
+    np.testing.assert_allclose(chances.detach(), [[0.1, 0.2, 0.7], [0, 1, 0]], atol=0.06)
 
     stored = read_checkpoint(run.folder / "checkpoint.pt")
-    del stored["units"]["unknown_token"]
+    del stored["units"]["unknown_token"], stored["units"]["stand_ins"]
     write_checkpoint(
         run.folder / "old.pt", stored | {"units": stored["units"] | {"rarest_token": 0}}
     )

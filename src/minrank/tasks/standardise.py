@@ -13,7 +13,7 @@ from minrank.tasks.base import pad
 from minrank.tasks.layout import Dataset, Part
 from minrank.tasks.lazy import Reader, bytes_held, tensor_of
 from minrank.tasks.units import Extent, Units, deviation, deviations, whitening
-from minrank.tasks.vocabulary import Vocabulary
+from minrank.tasks.vocabulary import Vocabulary, stand_ins
 
 # Squared errors must stay inside float64.
 _LARGEST_SCALE = 1e100
@@ -54,6 +54,7 @@ def fit_units(data: Dataset, vocabulary: Vocabulary | None, *, by_column: bool) 
         token_names=token_names,
         label_names=data.label_names,
         unknown_token=len(vocabulary.known) if vocabulary else None,
+        stand_ins=None if vocabulary or token_ids is None else stand_ins(token_ids, data.train),
     )
 
 

@@ -10,13 +10,14 @@ from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from minrank.errors import MinrankError
 from minrank.signature import IGNORED
 from minrank.tasks.spelling import composed
 
 # Directions with a smaller share of the variance hold only rounding error.
 _NULL_VARIANCE = 1e-10
 _ROUNDINGS = 8
+# Marks a token that the model has nothing for. Padding is -1.
+_NEW = -2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +45,10 @@ class Units:
     """The user's label for each class, if the labels cannot be indices of logits."""
     unknown_token: int | None = None
     """The model's token for all that `token_ids` lacks, if it was trained with one."""
-    rarest_token: int | None = None
-    """What a model that was stored in format 2 reads in its place."""
+    stand_ins: Int[Tensor, "draws"] | None = None
+    """Otherwise, tokens as often as training had them. A prediction is the mean over these."""
+    rarest_token: int = 0
+    """What a model that was stored in format 2 reads instead."""
 
     @property
     def loss_scale(self) -> float:
@@ -89,19 +92,25 @@ class Units:
         order = (known := composed(known)).argsort(kind="stable")
         places = order[np.searchsorted(known, given, sorter=order).clip(max=len(known) - 1)]
         new = known[places] != given
-        stand_in = self.rarest_token if self.unknown_token is None else self.unknown_token
+        if self.unknown_token is not None:
+            stand_in, name = self.unknown_token, "unknown"
+        elif self.stand_ins is not None:
+            stand_in, name = _NEW, "unknown"
+        else:
+            stand_in, name = self.rarest_token, f"the rarest one, {known[self.rarest_token]}"
         if (read := new if attended is None else new & attended.numpy()).any():
-            token = given[read][0]
-            if stand_in is None:
-                raise MinrankError(
-                    f"The data held no token {token}, and their ids were a closed set. Leave it "
-                    "out, or train on the tokens as text, which adds a token for unknown ones."
-                )
-            name = "unknown" if self.unknown_token else f"the rarest one, {known[stand_in]}"
             warnings.warn(
-                f"The model lacks the token {token}, and reads it as {name}.", stacklevel=2
+                f"The model has no token {given[read][0]}, and reads it as {name}.", stacklevel=2
             )
-        return torch.from_numpy(np.where(new, stand_in or 0, places))
+        return torch.from_numpy(np.where(new, stand_in, places))
+
+    def readings(self, x: Tensor) -> list[Tensor]:
+        """Return the model's inputs, or a version of them for each stand-in if they need those."""
+        if self.stand_ins is None or not (x == _NEW).any():
+            return [x]
+        draws = np.tile(self.stand_ins.numpy(), (x.shape[1], 1))
+        draws = np.random.default_rng(0).permuted(draws, axis=1)
+        return [x.where(x != _NEW, draw) for draw in torch.from_numpy(draws).T]
 
 
 def _places(known: Tensor, values: Tensor) -> Tensor:

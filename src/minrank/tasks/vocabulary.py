@@ -12,6 +12,7 @@ from minrank.tasks.layout import Dataset, Part
 _MANY_RARE = 100
 # The share of training sequences that should hold the unknown token.
 _UNKNOWN_SHARE = 0.1
+_STAND_INS = 32
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,7 @@ def fit_vocabulary(data: Dataset, train: Part, seed: int) -> Vocabulary | None:
     ids, is_text = data.tokens, data.token_names is not None
     if ids is None or (not is_text and ids[-1] == len(ids) - 1):
         return None
-    counts = torch.zeros_like(ids)
-    for rows in train.chunks():
-        places = torch.searchsorted(ids, train.attended_inputs(rows).long())
-        counts += places.bincount(minlength=len(ids))
+    counts = _counts(ids, train)
     if not is_text and (counts == 1).sum() < _MANY_RARE:
         return None
     known = counts > 1 if (counts > 1).sum() > 1 else torch.ones_like(ids, dtype=torch.bool)
@@ -49,3 +47,17 @@ def fit_vocabulary(data: Dataset, train: Part, seed: int) -> Vocabulary | None:
     chosen = rng.permutation(train.rows)[: max(missing, 0 if counts[~known].any() else 1)]
     hidden_at[chosen] = rng.random(len(chosen))
     return Vocabulary(ids[known], hidden_at)
+
+
+def stand_ins(ids: Tensor, train: Part) -> Tensor:
+    """Return a few of the model's tokens, each about as often as training has it."""
+    totals = _counts(ids, train).cumsum(0)
+    return torch.searchsorted(totals / totals[-1], (torch.arange(_STAND_INS) + 0.5) / _STAND_INS)
+
+
+def _counts(ids: Tensor, part: Part) -> Tensor:
+    counts = torch.zeros_like(ids)
+    for rows in part.chunks():
+        places = torch.searchsorted(ids, part.attended_inputs(rows).long())
+        counts += places.bincount(minlength=len(ids))
+    return counts

@@ -85,8 +85,14 @@ class TrainedModel(nn.Module):
             x = x.float() if x.is_floating_point() else x
         else:
             x = self._encode(self.units, x, mask)
-        y: Tensor = self.model(x.to(next(self.model.parameters(), x).device))
-        return y
+        device = next(self.model.parameters(), x).device
+        readings = [x] if self.units is None else self.units.readings(x)
+        ys: list[Tensor] = [self.model(own.to(device)) for own in readings]
+        if len(ys) == 1:
+            return ys[0]
+        if self.model.signature.outputs == "labels":
+            return torch.stack(ys).log_softmax(-1).logsumexp(0).log_softmax(-1)
+        return torch.stack(ys).mean(0)
 
     def _encode(self, units: Units, x: Any, mask: Any) -> Tensor:
         """This works on the CPU, since not every device has float64."""
