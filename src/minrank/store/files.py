@@ -15,8 +15,8 @@ from typing import Any, NoReturn
 
 from minrank.errors import MinrankError, WriteError, first_line
 
-FORMAT = 2
-"""Each format only adds to the one before, so one reader opens both. docs/results.md lists what."""
+FORMAT = 3
+"""Each format only adds to the one before, so one reader opens them all. docs/results.md lists what."""
 
 _SECONDS_FOR_READERS = 10.0
 
