@@ -3,7 +3,7 @@
 import sys
 
 try:
-    from minrank.commands.main import run
+    from minrank.cli.main import run
 except ModuleNotFoundError as error:
     sys.exit(f"error: {error.name} is not installed. Run `pip install -e .` in this folder.")
 

@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from minrank.commands.main import main
+from minrank.cli.main import main
 from minrank.theory.certificates import constructed_rank
 from minrank.theory.rounding import short
 

@@ -25,7 +25,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from minrank.commands.main import main
+from minrank.cli.main import main
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 import tiny_models

@@ -15,7 +15,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import minrank
-from minrank.features.audit.losses import Loss
+from minrank.pretrained.losses import Loss
 
 CONTEXT, COUNTS, DRAWS = 256, (2, 4, 8, 16, 32, 64), 2000
 

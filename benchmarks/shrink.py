@@ -86,7 +86,7 @@ def decode(out: Path, checkpoint: str, text: str, *keys: str) -> bool:
     from transformers import AutoModelForCausalLM
 
     import minrank
-    from minrank.features.audit.shrink.footprint import seconds_a_step
+    from minrank.shrink.footprint import seconds_a_step
 
     folder = shrink(out, checkpoint, text, *(keys or ["share=head", "cache=0.5"]))
     original = AutoModelForCausalLM.from_pretrained(checkpoint, dtype="float32")
@@ -99,7 +99,7 @@ def decode(out: Path, checkpoint: str, text: str, *keys: str) -> bool:
 
 
 def shrink(out: Path, checkpoint: str, text: str, *keys: str) -> Path:
-    from minrank.commands.main import main
+    from minrank.cli.main import main
 
     arguments = [f"checkpoint={checkpoint}", f"text={text}", f"out={out / 'shrink'}", *keys]
     with redirect_stdout(io.StringIO()) as said:

@@ -6,7 +6,7 @@ import pytest
 from helpers import start
 from playwright.sync_api import expect, sync_playwright
 
-from minrank.commands.main import main
+from minrank.cli.main import main
 
 # Files with few and long tests. Started last, each would keep one worker busy while the rest idle.
 SLOW_FILES = {

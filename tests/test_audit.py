@@ -15,14 +15,14 @@ import torch
 from tiny_models import CAUSAL, CONTEXT, ENCODERS, PLANTED, SIZE
 
 import minrank
-from minrank.features.audit import attention, families
-from minrank.features.audit.budget import choose_cut
-from minrank.features.audit.cut import remove_cut
-from minrank.features.audit.loading import load
-from minrank.features.audit.losses import Loss
-from minrank.features.audit.projections import fit_projections
-from minrank.features.audit.windows import Windows
-from minrank.tasks.textfile import TextFile
+from minrank.audit.cut import remove_cut
+from minrank.data.textfile import TextFile
+from minrank.pretrained import attention, families
+from minrank.pretrained.budget import choose_cut
+from minrank.pretrained.loading import load
+from minrank.pretrained.losses import Loss
+from minrank.pretrained.projections import fit_projections
+from minrank.pretrained.windows import Windows
 from minrank.theory.structure import split_attention
 
 
@@ -260,7 +260,7 @@ def test_a_choice_that_fails_on_the_test_text_is_not_confirmed(audited, monkeypa
     model, audit = audited("gpt2")
     worst = max(audit.truncation, key=lambda row: row["increase"])
     choice = {"method": worst["method"], "rank": worst["rank"]}
-    monkeypatch.setattr("minrank.features.audit.measure.choose_cut", lambda *_: choice)
+    monkeypatch.setattr("minrank.audit.measure.choose_cut", lambda *_: choice)
     failed = tiny.audit(audit.model["checkpoint"], loss_budget=worst["increase"] / 2)
     assert json.loads(Path("out/summary.json").read_text())["sentence"].startswith("NOT confirmed")
     with pytest.raises(minrank.MinrankError, match="over its budget"):

@@ -17,9 +17,9 @@ import transformers
 from helpers import rows, summary
 from wandb_server import Server
 
-from minrank.features.audit.charts import charts_of
-from minrank.features.audit.files import AuditFolder
-from minrank.features.audit.windows import Repeats
+from minrank.audit.charts import charts_of
+from minrank.audit.files import AuditFolder
+from minrank.pretrained.windows import Repeats
 
 SMALL = ["checkpoint=model", "text=a.txt", "context=32", "tokens=256", "out=out", "logger=csv"]
 
@@ -83,7 +83,7 @@ def test_the_same_out_resumes_and_a_report_needs_no_model(cli, monkeypatch):
         def interrupt(*_):
             raise KeyboardInterrupt
 
-        patch.setattr("minrank.features.audit.api.measure_text", interrupt)
+        patch.setattr("minrank.audit.api.measure_text", interrupt)
         assert audit(cli)[0] == 0
         assert audit(cli, "text=[a.txt,b.txt]")[0] == 130
     assert (summary()["complete"], summary()["pending"]) == (False, ["b.txt"])
@@ -215,7 +215,7 @@ def test_the_hubs_answers_are_told_apart(tmp_path):
     script = """
 import sys, huggingface_hub.constants as hub
 from minrank import MinrankError
-from minrank.features.audit.loading import _locate
+from minrank.pretrained.loading import _locate
 for hub.HF_HUB_OFFLINE in (False, True):
     try:
         _locate("nobody/nothing")
@@ -238,7 +238,7 @@ def test_without_transformers_the_names_load_and_the_message_says_how_to_install
 import sys
 sys.modules["transformers"] = sys.modules["huggingface_hub"] = None
 import minrank
-from minrank.commands.main import main
+from minrank.cli.main import main
 minrank.apply_cut, minrank.audit_model
 sys.exit(main(["audit", *{SMALL}]))
 """

@@ -13,9 +13,9 @@ from helpers import summary
 from safetensors.torch import load_file, save_file
 
 import minrank
-from minrank.features.audit.charts import charts_of
-from minrank.features.audit.loading import load
-from minrank.tasks.textfile import TextFile
+from minrank.audit.charts import charts_of
+from minrank.data.textfile import TextFile
+from minrank.pretrained.loading import load
 
 SMALL = ["checkpoint=model", "context=32", "tokens=128", "ranks=4", "logger=csv"]
 LINES = ["A naïve café — “quoted”.", 'Braces {"stay"} in text,\nover two lines.', "Ünd so on."]

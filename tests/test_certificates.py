@@ -10,8 +10,8 @@ import pytest
 from helpers import summary
 
 from minrank import Witness
-from minrank.commands.main import main
-from minrank.features.certify.wording import certificate_lines
+from minrank.certify.wording import certificate_lines
+from minrank.cli.main import main
 from minrank.registry import open_results
 from minrank.render.export import export_figure
 from minrank.render.tables import cell
@@ -303,7 +303,7 @@ def test_a_certificate_needs_only_a_code_and_its_bound(cli):
 def test_verify_imports_neither_torch_nor_the_search(made):
     Path("c.json").write_text(made["witness"])
     script = (
-        "import sys; from minrank.commands.main import main; "
+        "import sys; from minrank.cli.main import main; "
         "assert main(['verify', 'c.json']) == 0; "
         "print([m for m in sys.modules if m.startswith(('torch', 'minrank.theory.'))])"
     )

@@ -10,8 +10,8 @@ from minrank.config.catalog import GROUPS, LAUNCHER, choices, read_choice, secti
 from minrank.config.compose import compose_points
 from minrank.config.schema import locate
 from minrank.constructors import parameters
-from minrank.features.sweep.request import Request
 from minrank.launch.plan import plan
+from minrank.sweeps.request import Request
 
 BAD = {
     "rnak=4": "Did you mean rank?",

@@ -11,7 +11,7 @@ from helpers import sweep
 from playwright.sync_api import expect
 
 import minrank
-from minrank.commands.main import main
+from minrank.cli.main import main
 
 LINES = ".chart [aria-roledescription='line mark']"
 

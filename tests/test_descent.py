@@ -9,11 +9,11 @@ from helpers import QUICK, rows, summary, sweep
 from simulated import RELATIVE, evidence_of, scored_run
 
 import minrank
-from minrank.features.search.bracket import Bracket
-from minrank.features.search.course import Course, Trial
-from minrank.features.search.descent import descend, make_safe, next_size_from_scratch
-from minrank.features.search.ladder import Ladder
-from minrank.features.search.tuning import tune
+from minrank.search.bracket import Bracket
+from minrank.search.course import Course, Trial
+from minrank.search.descent import descend, make_safe, next_size_from_scratch
+from minrank.search.ladder import Ladder
+from minrank.search.tuning import tune
 from minrank.verdicts import statements as says
 from minrank.verdicts.judge import judge
 from minrank.verdicts.search import SearchFacts, judge_search

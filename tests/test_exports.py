@@ -17,11 +17,11 @@ from minrank.dashboard.directory import ResultsDirectory
 from minrank.dashboard.lists import Asked
 from minrank.dashboard.pages import Pages
 from minrank.dashboard.status import Watcher
-from minrank.features.sweep.results import SweepResults
 from minrank.render.charts import Figure, figure
 from minrank.render.export import export_figure, export_table
 from minrank.render.view import COLUMN_POINTS, View, for_paper, for_screen
 from minrank.store.out import OutFolder
+from minrank.sweeps.results import SweepResults
 from minrank.verdicts.comparison import Comparison
 
 STORED = Path(__file__).with_name("stored") / "2"

@@ -5,7 +5,7 @@ import pytest
 from helpers import attention_data, rows, summary
 
 import minrank
-from minrank.features.search.bracket import Bracket
+from minrank.search.bracket import Bracket
 
 SMALL = ["task.dim=8", "seq_len=5", "trainer.max_steps=400", "logger=csv", "out=out"]
 

@@ -13,8 +13,8 @@ from helpers import QUICK, attention_data, run_settings, sweep
 import minrank
 from minrank import FileTask, MinrankError
 from minrank.config.build import forget_tasks
-from minrank.tasks import lazy
-from minrank.tasks.ragged import given_arrays, pack
+from minrank.data import lazy
+from minrank.data.ragged import given_arrays, pack
 
 RNG = np.random.default_rng(0)
 LENGTHS = RNG.integers(2, 6, 40)
@@ -220,7 +220,7 @@ def test_the_estimate_counts_loaded_arrays_and_not_mapped_ones():
 def test_a_small_file_that_expands_past_the_memory_names_memory(monkeypatch, name):
     np.savez_compressed("data.npz", X=np.zeros((1000, 100, 10)), Y=np.zeros(1000))
     Path("data.csv.gz").write_bytes(gzip.compress(b"sequence,x,y\n" + b"0,0,0\n" * 10**6))
-    monkeypatch.setattr("minrank.tasks.arrays.available_memory", lambda: 2 * 10**7)
+    monkeypatch.setattr("minrank.data.arrays.available_memory", lambda: 2 * 10**7)
     with pytest.raises(MinrankError, match=r"memory.*X\.npy"):
         FileTask(path=name).describe()
 

@@ -91,7 +91,7 @@ def test_the_growing_starts_of_a_sentence_stay_together():
 
 
 def test_large_data_are_sampled_and_their_windows_still_found(monkeypatch):
-    monkeypatch.setattr("minrank.tasks.windows._MOST_NUMBERS", 0)
+    monkeypatch.setattr("minrank.data.windows._MOST_NUMBERS", 0)
     first = starts(216, 16, 1, recordings=50)
     rows, _, _ = numbered(normalised(cut(noise(216 * 50, 2), first, 16)))
     assert_apart(*(first[own] // 216 for own in rows))

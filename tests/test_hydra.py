@@ -245,7 +245,7 @@ def test_bad_input_gets_one_line_and_writes_nothing(cli, arguments, cause):
 def test_help_and_a_mistyped_key_do_not_wait_for_torch():
     program = """
 import sys
-from minrank.commands.main import main
+from minrank.cli.main import main
 codes = [main(["train", "--help"]), main(["train", "--cfg", "job"])]
 codes += [main(["train", key]) for key in ("trainer.precison=16", "model.haeds=2")]
 assert codes == [0, 0, 2, 2] and "torch" not in sys.modules

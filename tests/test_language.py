@@ -13,9 +13,9 @@ import torch
 from helpers import rows, sweep
 
 import minrank
-from minrank.features.reproduce.claims.appendix import CLAIMS
+from minrank.data.textfile import TextFile
+from minrank.reproduce.claims.appendix import CLAIMS
 from minrank.tasks.corpora import complexity, markov_text, read_corpus
-from minrank.tasks.textfile import TextFile
 
 TEXT = "A naïve café — “quoted”, for €5.\nÉté, Straße.\n\n" * 40
 SAVED = {

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from minrank.features.audit.losses import Loss
-from minrank.features.audit.shrink.measure import _loss_row
-from minrank.features.audit.shrink.texts import Part, _places
+from minrank.pretrained.losses import Loss
+from minrank.shrink.measure import _loss_row
+from minrank.shrink.texts import Part, _places
 
 
 def texts(windows, per_article, shared=0.25, trials=1500):

@@ -127,7 +127,7 @@ def test_a_bug_in_a_job_is_not_blamed_on_the_launcher(cli, monkeypatch):
 
 def test_a_bug_in_drawing_intact_results_is_not_called_damage(cli, monkeypatch):
     shutil.copytree(ROOT / "tests/stored/2/sweep", "out")
-    monkeypatch.setattr("minrank.features.sweep.results.SweepResults.make_exhibits", bug)
+    monkeypatch.setattr("minrank.sweeps.results.SweepResults.make_exhibits", bug)
     code, _, err = cli("report", "out", "export=csv")
     assert (code, "bug in minrank" in err, "damaged" in err) == (2, True, False)
 

@@ -10,8 +10,8 @@ import tiny_models as tiny
 from helpers import attention_data, rows, summary
 
 from minrank.errors import MinrankError
-from minrank.features.audit.shrink import keys, latents
-from minrank.features.reproduce import api
+from minrank.reproduce import api
+from minrank.shrink import keys, latents
 from minrank.theory.checker import read_certificate
 from minrank.theory.polynomial import feature_tables
 

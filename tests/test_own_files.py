@@ -9,8 +9,8 @@ import tiny_models as tiny
 import torch
 
 import minrank
-from minrank.features.audit.shrink import fit, footprint, keys, latents
 from minrank.render.page import Page
+from minrank.shrink import fit, footprint, keys, latents
 from minrank.store import owned
 from minrank.store.owned import NotOurs, OwnedFiles
 
@@ -32,7 +32,7 @@ def quick(monkeypatch, in_empty_folder):
     monkeypatch.setattr(footprint, "seconds_a_step", lambda *_: [1, 1])
     monkeypatch.setattr(Page, "standalone", lambda _: "")
     for module in ("results", "shrink.results"):
-        monkeypatch.setattr(f"minrank.features.audit.{module}._page", lambda _: "")
+        monkeypatch.setattr(f"minrank.audit.{module}._page", lambda _: "")
     tiny.save(tiny.build("gpt2"), "tiny-gpt2")
     Path("text.txt").write_text(tiny.prose(), encoding="utf-8")
 

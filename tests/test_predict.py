@@ -6,9 +6,9 @@ import torch
 from helpers import attention_data, summary, sweep
 
 import minrank
-from minrank.estimators.gauss_newton import AttentionFit
-from minrank.estimators.linalg import with_one
-from minrank.estimators.rank_test import wald_test
+from minrank.prediction.gauss_newton import AttentionFit
+from minrank.prediction.linalg import with_one
+from minrank.prediction.rank_test import wald_test
 from minrank.theory.attention import MIXERS
 from minrank.theory.floors import equivariant_floor
 

@@ -20,11 +20,11 @@ from helpers import QUICK, run_settings
 
 import minrank
 from minrank import FileTask, MinrankError
-from minrank.tasks import arrays, decoding, table, textfile
-from minrank.tasks.arrays import format_of
-from minrank.tasks.columns import table_arrays
-from minrank.tasks.ragged import pack
-from minrank.tasks.roles import ColumnKeys
+from minrank.data import arrays, decoding, table, textfile
+from minrank.data.arrays import format_of
+from minrank.data.columns import table_arrays
+from minrank.data.ragged import pack
+from minrank.data.roles import ColumnKeys
 
 X = np.random.default_rng(0).normal(size=(40, 3, 2)).round(2)
 COMPOSED, DECOMPOSED = "café", unicodedata.normalize("NFD", "café")
@@ -399,13 +399,13 @@ def test_a_gzip_whose_stored_size_is_too_small_is_refused_unread(monkeypatch, ta
 @pytest.mark.parametrize(
     ("kind", "ours"),
     [
-        ("csv", "minrank.tasks.columns.assign_roles"),
-        ("csv", "minrank.tasks.table.Table._keep"),
-        ("parquet", "minrank.tasks.table.Table._keep"),
-        ("npz", "minrank.tasks.arrays.keys_for"),
-        ("npz", "minrank.tasks.arrays.composed"),
-        ("npz", "minrank.tasks.layout._number_labels"),
-        ("text", "minrank.tasks.textfile._tidy"),
+        ("csv", "minrank.data.columns.assign_roles"),
+        ("csv", "minrank.data.table.Table._keep"),
+        ("parquet", "minrank.data.table.Table._keep"),
+        ("npz", "minrank.data.arrays.keys_for"),
+        ("npz", "minrank.data.arrays.composed"),
+        ("npz", "minrank.data.layout._number_labels"),
+        ("text", "minrank.data.textfile._tidy"),
     ],
 )
 def test_a_bug_of_ours_is_not_blamed_on_the_file(monkeypatch, cli, kind, ours, error):

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from helpers import rows, summary
 
-from minrank.features.reproduce import claim
+from minrank.reproduce import claim
 
 
 def test_a_claim_is_measured_and_stored_with_its_figure(cli):

@@ -16,16 +16,16 @@ import transformers
 from tiny_models import CAUSAL, HEADS, SIZE, WIDTH
 
 import minrank
-from minrank.features.audit.loading import load
-from minrank.features.audit.losses import cache_of
-from minrank.features.audit.projections import fit_projections
-from minrank.features.audit.shrink import latents
-from minrank.features.audit.shrink.directions import best_directions
-from minrank.features.audit.shrink.keys import KeyCut
-from minrank.features.audit.shrink.statistics import Activations
-from minrank.features.audit.shrink.texts import deal_texts
-from minrank.features.audit.windows import Windows
-from minrank.tasks.textfile import TextFile
+from minrank.data.textfile import TextFile
+from minrank.pretrained.loading import load
+from minrank.pretrained.losses import cache_of
+from minrank.pretrained.projections import fit_projections
+from minrank.pretrained.windows import Windows
+from minrank.shrink import latents
+from minrank.shrink.directions import best_directions
+from minrank.shrink.keys import KeyCut
+from minrank.shrink.statistics import Activations
+from minrank.shrink.texts import deal_texts
 from minrank.theory.cuts import allot
 
 CUTS = {
@@ -42,10 +42,10 @@ IDS = torch.randint(4, 260, (2, 30), generator=torch.Generator().manual_seed(0))
 def brief():
     """Pages and timings have tests of their own, and a few refining steps take the same path as many."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("minrank.features.audit.shrink.results._page", lambda _: "")
-        patch.setattr("minrank.features.audit.shrink.keys.REFINING_STEPS", 10)
-        patch.setattr("minrank.features.audit.shrink.latents.REFINING_STEPS", 10)
-        patch.setattr("minrank.features.audit.shrink.footprint.seconds_a_step", lambda *_: [1, 1])
+        patch.setattr("minrank.shrink.results._page", lambda _: "")
+        patch.setattr("minrank.shrink.keys.REFINING_STEPS", 10)
+        patch.setattr("minrank.shrink.latents.REFINING_STEPS", 10)
+        patch.setattr("minrank.shrink.footprint.seconds_a_step", lambda *_: [1, 1])
         yield
 
 

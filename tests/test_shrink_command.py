@@ -12,9 +12,9 @@ from helpers import rows, summary
 from wandb_server import Server
 
 import minrank
-from minrank.features.audit.losses import Loss
-from minrank.features.audit.shrink import distillation, fit, keys, latents, stages
-from minrank.features.audit.shrink.scores import Scores
+from minrank.pretrained.losses import Loss
+from minrank.shrink import distillation, fit, keys, latents, stages
+from minrank.shrink.scores import Scores
 
 SMALL = ["checkpoint=model", "text=a.txt", "context=16", "tokens=256", "cache=0.5", "curve=[]"]
 SMALL += ["out=out", "logger=csv"]
@@ -84,7 +84,7 @@ def test_the_report_has_losses_baselines_sizes_and_speeds(cli, share, chart):
 
 @pytest.mark.parametrize(("after", "slower"), [(2.0, True), (0.5, False)])
 def test_slower_decoding_is_pointed_out(cli, monkeypatch, after, slower):
-    timer = "minrank.features.audit.shrink.footprint.seconds_a_step"
+    timer = "minrank.shrink.footprint.seconds_a_step"
     monkeypatch.setattr(timer, lambda *_: [1.0, after])
     assert ("Decoding got slower: 2.00x at batch 1" in shrink(cli)[1]) == slower
 

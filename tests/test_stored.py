@@ -11,7 +11,7 @@ import torch
 from helpers import rows, summary
 
 import minrank
-from minrank.features.audit.files import AuditFolder
+from minrank.audit.files import AuditFolder
 from minrank.registry import KINDS, open_results
 from minrank.store.files import FORMAT
 from minrank.store.out import OutFolder

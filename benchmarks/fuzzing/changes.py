@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from random import Random
 from typing import Any
 
-from minrank.commands.main import main
+from minrank.cli.main import main
 
 ODD_VALUES = [
     *(None, True, False, "", "x", "1", "../x", "a\0b", "\ud800", "é" * 300),

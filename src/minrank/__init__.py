@@ -8,16 +8,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from minrank.audit.api import audit_model
+    from minrank.audit.cut import apply_cut
     from minrank.errors import MinrankError, UnsupportedRank
-    from minrank.estimators.predict import Prediction
-    from minrank.features.audit.api import audit_model
-    from minrank.features.audit.cut import apply_cut
-    from minrank.features.audit.shrink.api import shrink_model
-    from minrank.features.audit.shrink.pretrained import load_pretrained
-    from minrank.features.predict.api import predict
-    from minrank.features.search.api import find
-    from minrank.features.sweep.api import load_sweep, sweep, train
-    from minrank.features.sweep.results import Sweep
     from minrank.launch.local import Basic, Stacked
     from minrank.launch.slurm import Slurm
     from minrank.models.attention import Block, LinearAttention, SoftmaxAttention
@@ -30,8 +23,15 @@ if TYPE_CHECKING:
     from minrank.models.mixers.delta import DeltaNet, GatedDeltaNet, Kda
     from minrank.models.mixers.window import SlidingWindow
     from minrank.models.surrogate import Surrogate
+    from minrank.prediction.api import predict
+    from minrank.prediction.estimate import Prediction
+    from minrank.search.api import find
+    from minrank.shrink.api import shrink_model
+    from minrank.shrink.pretrained import load_pretrained
     from minrank.signature import Bound, Signature, Traits
     from minrank.store.run import Run
+    from minrank.sweeps.api import load_sweep, sweep, train
+    from minrank.sweeps.results import Sweep
     from minrank.tasks.base import Criterion, Task
     from minrank.tasks.file import FileTask
     from minrank.tasks.fixed_operator import FixedOperator
@@ -114,15 +114,15 @@ __all__ = [
 
 _HOMES = {
     "errors": ("MinrankError", "UnsupportedRank"),
-    "estimators.predict": ("Prediction",),
-    "features.audit.api": ("audit_model",),
-    "features.audit.cut": ("apply_cut",),
-    "features.audit.shrink.api": ("shrink_model",),
-    "features.audit.shrink.pretrained": ("load_pretrained",),
-    "features.predict.api": ("predict",),
-    "features.search.api": ("find",),
-    "features.sweep.api": ("load_sweep", "sweep", "train"),
-    "features.sweep.results": ("Sweep",),
+    "prediction.estimate": ("Prediction",),
+    "audit.api": ("audit_model",),
+    "audit.cut": ("apply_cut",),
+    "shrink.api": ("shrink_model",),
+    "shrink.pretrained": ("load_pretrained",),
+    "prediction.api": ("predict",),
+    "search.api": ("find",),
+    "sweeps.api": ("load_sweep", "sweep", "train"),
+    "sweeps.results": ("Sweep",),
     "launch.local": ("Basic", "Stacked"),
     "launch.slurm": ("Slurm",),
     "models.attention": ("Block", "LinearAttention", "SoftmaxAttention"),

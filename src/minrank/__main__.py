@@ -1,4 +1,4 @@
-from minrank.commands.main import run
+from minrank.cli.main import run
 
 if __name__ == "__main__":
     run()

@@ -23,46 +23,44 @@ class Command:
 
 COMMANDS = {
     "train": Command(
-        "minrank.features.sweep.command",
+        "minrank.sweeps.command",
         "train one run, or with -m a sweep, and report the smallest rank that solves the task",
     ),
-    "find": Command(
-        "minrank.features.search.command", "search for the smallest rank that solves the task"
-    ),
-    "predict": Command("minrank.features.predict.command", "estimate the rank from the data alone"),
+    "find": Command("minrank.search.command", "search for the smallest rank that solves the task"),
+    "predict": Command("minrank.prediction.command", "estimate the rank from the data alone"),
     "certify": Command(
-        "minrank.features.certify.command",
+        "minrank.certify.command",
         "prove a lower bound on the feature rank, and write its certificate",
     ),
-    "verify": Command("minrank.features.certify.verify", "check a certificate in exact arithmetic"),
+    "verify": Command("minrank.certify.verify", "check a certificate in exact arithmetic"),
     "reproduce": Command(
-        "minrank.features.reproduce.command", "run the papers' claims, and report which hold"
+        "minrank.reproduce.command", "run the papers' claims, and report which hold"
     ),
     "audit": Command(
-        "minrank.features.audit.command",
+        "minrank.audit.command",
         "measure the rank of each head of a pretrained model, and what cutting it costs",
     ),
     "shrink": Command(
-        "minrank.features.audit.shrink.command",
+        "minrank.shrink.command",
         "save a pretrained model with a smaller key-value cache, and measure what that costs",
     ),
     "report": Command(
-        "minrank.commands.report",
+        "minrank.cli.report",
         "rebuild a result's tables and report, export them, or upload its offline runs to W&B",
     ),
     "dashboard": Command(
-        "minrank.commands.dashboard", "browse all results under a folder, on a local page"
+        "minrank.cli.dashboard", "browse all results under a folder, on a local page"
     ),
 }
 
 KINDS = {
-    "sweep": "minrank.features.sweep.results:SweepResults",
-    "search": "minrank.features.search.results:SearchResults",
-    "prediction": "minrank.features.predict.results:PredictionResults",
-    "certificate": "minrank.features.certify.results:CertificateResults",
-    "audit": "minrank.features.audit.results:AuditResults",
-    "shrink": "minrank.features.audit.shrink.results:ShrinkResults",
-    "reproduction": "minrank.features.reproduce.results:ReproductionResults",
+    "sweep": "minrank.sweeps.results:SweepResults",
+    "search": "minrank.search.results:SearchResults",
+    "prediction": "minrank.prediction.results:PredictionResults",
+    "certificate": "minrank.certify.results:CertificateResults",
+    "audit": "minrank.audit.results:AuditResults",
+    "shrink": "minrank.shrink.results:ShrinkResults",
+    "reproduction": "minrank.reproduce.results:ReproductionResults",
 }
 """The `Results` class for each `kind` that a folder's minrank.json can state."""
 

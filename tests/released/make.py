@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 import minrank
-from minrank.commands.main import main
+from minrank.cli.main import main
 
 SHORT = ["trainer.max_steps=20", "trainer.eval_every=10", "logger=csv", "out=models"]
 

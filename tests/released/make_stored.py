@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from minrank.commands.main import main
+from minrank.cli.main import main
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 import tiny_models as tiny

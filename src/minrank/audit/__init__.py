@@ -1,1 +1,1 @@
-"""The home of `minrank.audit.cut`, a released name. The audit is in `features/audit`."""
+"""`minrank audit`: the ranks of a pretrained model's heads, and what cutting them costs."""

@@ -119,7 +119,7 @@ def _try_out(spec: RunSettings, memory: int) -> PlannedRun:
     if spec.trainer.precision == "64-true":
         model_bytes *= 2
     evaluated = max(
-        _evaluation_bytes(task, model, part) for part in (parts.second, parts.third) if part
+        _evaluation_bytes(task, model, part) for part in (parts.validation, parts.test) if part
     )
     run = PlannedRun(spec, model_bytes, data_bytes, working_bytes=evaluated + _TRAINER_BYTES)
     require_memory(

@@ -11,11 +11,11 @@ from lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from minrank.data.units import Units
 from minrank.errors import MinrankError, counted
 from minrank.signature import IGNORED, Bound, Signature, Split, Traits
 from minrank.tasks.batches import BatchOrder
 from minrank.tasks.own_split import OwnSplit, checked_split
-from minrank.tasks.units import Units
 
 _LIGHTNING_DEFAULT_EPOCHS = 1000
 

@@ -13,20 +13,20 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from minrank.data.arrays import NAMES, Contents, format_of, listed, read_arrays, reading
+from minrank.data.columns import table_arrays
+from minrank.data.groups import require_groups
+from minrank.data.layout import Dataset, MaskMeaning, Part, Targets, interpret
+from minrank.data.lazy import CHUNK_NUMBERS
+from minrank.data.roles import ColumnKeys, Inputs, Names
+from minrank.data.standardise import fit_units, standardised, standardised_bytes
+from minrank.data.table import open_table
+from minrank.data.units import Units
 from minrank.errors import MinrankError, counted
 from minrank.limits import Positive, Seed, Share, available_memory, require_memory
 from minrank.signature import Signature, Split
-from minrank.tasks.arrays import NAMES, Contents, format_of, listed, read_arrays, reading
 from minrank.tasks.base import Criterion, Task, position_mean
-from minrank.tasks.columns import table_arrays
-from minrank.tasks.groups import require_groups
-from minrank.tasks.layout import Dataset, MaskMeaning, Part, Targets, interpret
-from minrank.tasks.lazy import CHUNK_NUMBERS
 from minrank.tasks.own_split import with_groups
-from minrank.tasks.roles import ColumnKeys, Inputs, Names
-from minrank.tasks.standardise import fit_units, standardised, standardised_bytes
-from minrank.tasks.table import open_table
-from minrank.tasks.units import Units
 from minrank.tasks.vocabulary import Vocabulary, fit_vocabulary
 
 _VARIANCE_TOLERANCE, _NAT_TOLERANCE = 1e-3, 0.02

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from minrank.data.groups import Groups, describe_groups, find_groups, require_groups, without_leaks
 from minrank.errors import MinrankError
 from minrank.signature import Split
-from minrank.tasks.groups import Groups, describe_groups, find_groups, require_groups, without_leaks
 from minrank.tasks.rows import Rows
 
 

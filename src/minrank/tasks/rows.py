@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from minrank.tasks.lazy import chunks
+from minrank.data.lazy import chunks
 
 _BASE = np.uint64(0x9E3779B97F4A7C15)
 _HASHES_HELD, _SAMPLED_SEQUENCES = 2**20, 32

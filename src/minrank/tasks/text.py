@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from minrank.data.textfile import TextFile, refuse_unused_field, text_size
 from minrank.errors import MinrankError
 from minrank.limits import Count, Positive, Seed, Share
 from minrank.signature import Signature, Split
 from minrank.tasks import corpora
 from minrank.tasks.base import Criterion, Task, position_mean
-from minrank.tasks.textfile import TextFile, refuse_unused_field, text_size
 
 _BYTES = 256
 _FEWEST_BLOCKS, _SEQUENCES_PER_BLOCK = 10, 8

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minrank.tasks.layout import Dataset, Part
+from minrank.data.layout import Dataset, Part
 
 # Ids with gaps are a tokenizer's, and so stand for words, if this many occur just once.
 _MANY_RARE = 100

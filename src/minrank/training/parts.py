@@ -5,11 +5,11 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from minrank.data.lazy import LazyTensor
 from minrank.models.backbone import Backbone
 from minrank.models.base import Model
 from minrank.signature import IGNORED, Split
 from minrank.tasks.base import Task
-from minrank.tasks.lazy import LazyTensor
 from minrank.tasks.overlaps import OverlapTask
 
 _LABELS_AT_ONCE = 2**18
@@ -18,10 +18,10 @@ _LABELS_AT_ONCE = 2**18
 @dataclass(frozen=True)
 class Parts:
     train: Split
-    second: Split
+    validation: Split
     """What is measured during training."""
-    third: Split | None = None
-    """What is read once, at the end. Without it the second part is the held-out data."""
+    test: Split | None = None
+    """What is read once, at the end. Without it the validation set is the held-out data."""
 
 
 _known: WeakKeyDictionary[Task, dict[tuple[float | None, bool], Parts]] = WeakKeyDictionary()

@@ -65,7 +65,7 @@ class RunState:
             self.measure_a_copy()
         self._ends_by = spec
         self.parts = parts_of(self.task, self.model, spec.trainer.validation)
-        self.keeps_best = self.parts.third is not None or spec.trainer.start_from is not None
+        self.keeps_best = self.parts.test is not None or spec.trainer.start_from is not None
         self.best_weights: Weights | None = None
         self.step = 0
         self.history: History = []
@@ -195,7 +195,7 @@ class RunState:
                 "recent_losses": self.recent_losses,
             },
         )
-        take_probe(self.spec, self.folder, self.task, self.parts.second)
+        take_probe(self.spec, self.folder, self.task, self.parts.validation)
         self.folder.write_history(self.history)
         now = time.monotonic()
         interval = self.spec.trainer.checkpoint_seconds
@@ -290,12 +290,12 @@ class RunState:
         if self.recent_losses:
             row["train_loss"] = scale * sum(self.recent_losses) / len(self.recent_losses)
         measured = self._measure(
-            self.parts.second, scores=self.keeps_best and self.criterion.target is not None
+            self.parts.validation, scores=self.keeps_best and self.criterion.target is not None
         )
         row |= measured.metrics
         if measured.is_finite:
-            count = min(_DIAGNOSED_SEQUENCES, self.batch_size, len(self.parts.second["x"]))
-            x = take(self.parts.second, torch.arange(count))["x"].to(self.device)
+            count = min(_DIAGNOSED_SEQUENCES, self.batch_size, len(self.parts.validation["x"]))
+            x = take(self.parts.validation, torch.arange(count))["x"].to(self.device)
             with self._measuring() as model:
                 row |= {name: float(value) for name, value in model.diagnostics(x).items()}
         self.history.append(row)
@@ -315,7 +315,7 @@ class RunState:
         if status != "ok":
             return ({} if status == "failed" else self.history[-1]), None
         chosen = best_row(self.criterion, self.history) if self.keeps_best else self.history[-1]
-        if self.parts.third is None:
+        if self.parts.test is None:
             return chosen, None
         with self._measuring() as model:
             validation, test, scores = score_parts(model, self.task, self.parts, self.device)

@@ -23,12 +23,12 @@ def score_parts(
     model: Model, task: Task, parts: Parts, device: torch.device
 ) -> tuple[dict[str, float], dict[str, float], Scores]:
     """Return the metrics on the validation part and on the test part, and the scores to store."""
-    assert parts.third is not None
-    validation, scores = score(model, task, parts.second, device, "second")
-    test, test_scores = score(model, task, parts.third, device, "third")
-    missing = _SEEN_SEQUENCES - len(parts.second["x"]) - len(parts.third["x"])
+    assert parts.test is not None
+    validation, scores = score(model, task, parts.validation, device, "second")
+    test, test_scores = score(model, task, parts.test, device, "third")
+    missing = _SEEN_SEQUENCES - len(parts.validation["x"]) - len(parts.test["x"])
     # A lone training sequence says nothing of the spread of a group's mean.
-    if missing > 1 and "group" not in parts.third and parts.train.keys() == parts.third.keys():
+    if missing > 1 and "group" not in parts.test and parts.train.keys() == parts.test.keys():
         rows = np.random.default_rng(0).permutation(len(parts.train["x"]))[:missing]
         some = take(parts.train, torch.from_numpy(rows))
         if (training := measure(model, task, some, device, scores=True).scores) is not None:

@@ -84,7 +84,7 @@ def train_alone(run: RunState) -> None:
 def _in_epochs(run: RunState, step_shares: deque[float]) -> Task:
     """Return the run's task, with its batches cut into epochs that end at the evaluations."""
     task = copy.copy(run.task)
-    vars(task)["splits"] = run.parts.train, run.parts.second
+    vars(task)["splits"] = run.parts.train, run.parts.validation
     task.validation_share, task.batch_size = None, run.spec.trainer.batch_size
     task.order = _Batches(run.order(run.spec.trainer.max_steps - run.step), run.batches_per_step)
     vars(task)["train_dataloader"] = partial(_Epoch, run, _endless(task), step_shares)

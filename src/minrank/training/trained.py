@@ -12,6 +12,9 @@ from minrank.config.code.own import code_of, has_changed
 from minrank.config.code.targets import own_targets
 from minrank.config.run_settings import RunSettings
 from minrank.constructors import is_at_hand
+from minrank.data.arrays import Sequences, as_array, as_float64
+from minrank.data.ragged import given_arrays
+from minrank.data.units import Units
 from minrank.errors import ChangedCode, MinrankError, first_line
 from minrank.models.base import Model
 from minrank.models.hybrid import Hybrid
@@ -23,10 +26,7 @@ from minrank.store.out import PathName, nearby
 from minrank.store.probe import agree, read_probe
 from minrank.store.run import Run, RunFolder
 from minrank.store.source import where_is_copy
-from minrank.tasks.arrays import Sequences, as_array, as_float64
 from minrank.tasks.base import pad
-from minrank.tasks.ragged import given_arrays
-from minrank.tasks.units import Units
 
 _PROBED_NUMBERS = 4096
 

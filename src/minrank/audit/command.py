@@ -1,0 +1,94 @@
+"""minrank audit checkpoint=NAME_OR_DIR text=FILE [key=value ...]
+
+Measure the ranks of every head of a pretrained model on your text, and the held-out loss when
+heads are cut. Writes heads.csv, truncation.csv, summary.json, report.html and the projections.
+
+keys:
+  checkpoint        a folder, or a name on the Hugging Face hub: GPT-2, OPT, GPT-NeoX, Llama,
+                    Mistral, Qwen2, Qwen3, Gemma 3, BERT, DistilBERT, RoBERTa or XLM-RoBERTa
+  text              a text or JSON Lines file, or several to compare: a.txt,b.txt
+  encoding=null     such as cp1251; null tells UTF-8, UTF-16, UTF-32 and Windows-1252 apart
+  text_field=null   the field of JSON Lines that holds the text; null takes `text`
+  ranks=null        the ranks to cut to, as [16,32]; null takes 1/4, 1/2 and 3/4 of the head size
+  loss_budget=null  find the smallest cut that adds at most this many nats, and confirm it
+  share=null        group (a projection for each key head; the default for grouped queries) or head
+  context=null      tokens in a window; null takes 256, or what the model allows
+  tokens=8192       how many tokens to use, from all over the text; null takes every one
+  device=auto       auto, cpu, cuda, cuda:1, mps, ...
+  dtype=float32     float32, bfloat16, float16, or auto for the checkpoint's own
+  seed=0            which windows are fitted and tested on, and which tokens are masked
+  out=null          folder for the results; the same one resumes
+  logger=wandb      or csv; logger.project, logger.entity and logger.tags are as for train
+
+example:
+  minrank audit checkpoint=distilbert/distilgpt2 text=notes.txt loss_budget=0.05
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from minrank.audit.settings import AuditSettings
+from minrank.config.catalog import read_choice
+from minrank.config.flags import Flags
+from minrank.config.overrides import parse, read_keys
+from minrank.config.schema import build_section, check_value
+from minrank.errors import MinrankError, check_among
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainedKeys:
+    """The keys that `audit` and `shrink` share, beside their settings."""
+
+    checkpoint: str = "???"
+    text: str | None = None
+    """Read apart from the rest, since it takes several values. Here it is only a known name."""
+    encoding: str | None = None
+    text_field: str | None = None
+    out: str | None = None
+    logger: str = "wandb"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Keys(PretrainedKeys, AuditSettings):
+    pass
+
+
+def main(arguments: Sequence[str]) -> int:
+    flags = Flags("audit", __doc__).read(arguments)
+    keys = read_arguments(flags.arguments, _Keys, files=["text"], numbers="ranks")
+    from minrank.audit.api import audit_model
+
+    audit_model(**keys)
+    return 0
+
+
+def read_arguments(
+    arguments: Sequence[str], known: type[PretrainedKeys], *, files: Sequence[str], numbers: str
+) -> dict[str, Any]:
+    """Return the value of every key. Those in `files`, and `numbers`, may be lists: a,b or [a,b]."""
+    parser = OverridesParser.create()
+    parse(arguments, parser)  # A stray space shows only between two arguments.
+    paths: dict[str, list[str]] = {key: [] for key in files}
+    logging, rest = {}, []
+    for argument in arguments:
+        ((key, values),) = parse([argument], parser).items()
+        if key in paths:
+            for value in (value for value in values if value is not None):
+                listed = value if isinstance(value, list) else [value]
+                paths[key] += check_value(key, listed, list[str])
+        elif key.startswith("logger."):
+            logging[key] = values[0] if len(values) == 1 else values
+        elif key == numbers and len(values) > 1:
+            rest.append(f"{key}={json.dumps(values)}")
+        else:
+            rest.append(argument)
+    keys = read_keys(rest, known)
+    if not paths["text"]:
+        raise MinrankError("text is needed. Add text=FILE to the settings.")
+    check_among("logger", keys.logger, ["wandb", "csv"])
+    logger = build_section(read_choice("logger", keys.logger) | logging, "logger")
+    return vars(keys) | paths | {"logger": logger}

@@ -1,0 +1,1 @@
+"""Reads users' files into arrays, splits them and standardises them."""

@@ -1,1 +1,0 @@
-"""The rank from X and Y alone, with no sweep."""

@@ -1,1 +1,0 @@
-"""`minrank audit`: the ranks of a pretrained model's heads, and what cutting them costs."""

@@ -1,0 +1,77 @@
+"""minrank predict [key=value ...]
+
+Estimate the rank from a task's X and Y alone, with one full-rank fit and a rank test. When no
+supported model fits the data, the answer is that there is no rank, with exit code 0.
+
+examples:
+  minrank predict task=teacher task.true_rank=7 task.spectrum=decay
+  minrank predict task=file task.path=data.npz
+  minrank predict task=file task.path=data.csv 'task.target_columns=out*'
+
+keys:
+  mixer=auto            the family to fit: auto, softmax, linear_qk or fixed_operator
+  causal=null           true or false; null lets the data decide
+  value=null            V, if known: identity, or a file with an array V
+  method=gauss_newton   or closed_form, or the paper's numerical_rank, energy_rank or rank_99
+  seq_len=null          sequence length; null takes the task's
+  out=null              folder for summary.json and report.html
+"""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+from minrank.config.compose import compose_points
+from minrank.config.flags import Flags
+from minrank.config.overrides import read_keys
+from minrank.errors import MinrankError
+from minrank.prediction.choices import FamilyChoice, Method
+from minrank.render import vega
+from minrank.store.out import OutFolder, nearby
+
+_TASK_KEYS = ("task", "seq_len=", "bits=", "experiment=")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Keys:
+    mixer: FamilyChoice = "auto"
+    causal: bool | None = None
+    value: str | None = None
+    method: Method = "gauss_newton"
+    out: str | None = None
+    # As typed for `train`.
+    model: Literal["softmax", "linear_qk", "surrogate"] | None = None
+    model_causal: bool | None = None
+    logger: Literal["csv"] = "csv"
+
+
+def main(arguments: Sequence[str]) -> int:
+    flags = Flags("predict", __doc__, groups=["task"], top_level=False).read(arguments)
+    for_task = [a for a in flags.arguments if a.lstrip("+~").startswith(_TASK_KEYS)]
+    keys = read_keys([a for a in flags.arguments if a not in for_task], _Keys)
+    points = compose_points(for_task, True, flags.config_dir)
+    if len(points) > 1:
+        raise MinrankError("predict takes one task, not a sweep. Give each key a single value.")
+    vega.prefetch()
+    from minrank.launch.plan import plan_task
+    from minrank.prediction.api import predict_task, read_value
+    from minrank.prediction.results import PredictionResults, describe_prediction
+    from minrank.tasks.file import FileTask
+
+    task, settings = plan_task(points[0])
+    if isinstance(task, FileTask) and task.file_notes:
+        print(*task.file_notes, end="\n\n")
+    found = predict_task(
+        task,
+        mixer="fixed_operator" if keys.model == "surrogate" else keys.model or keys.mixer,
+        causal=keys.causal if keys.model_causal is None else keys.model_causal,
+        value=read_value(keys.value, task.signature.input_size) if keys.value else None,
+        method=keys.method,
+    )
+    print(describe_prediction(asdict(found)))
+    folder = OutFolder.create(Path(keys.out) if keys.out else None, "predict", "prediction")
+    own = {k: v for k, v in asdict(keys).items() if v is not None and k not in ("out", "logger")}
+    PredictionResults(folder).store(asdict(found), settings | own)
+    print(f"\nReport: {nearby(folder.report)}")
+    return 0

@@ -1,0 +1,1 @@
+"""Loads and measures pretrained models, for `audit` and `shrink`."""

@@ -1,0 +1,180 @@
+"""The attention that an audit puts into a model: it can be watched, and its heads can be cut.
+
+transformers hands it queries and keys after biases, norms and rotation, so it serves every family.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from minrank.pretrained.model import AuditedModel
+from minrank.pretrained.projections import Projections, Ranks
+from minrank.pretrained.transformers_import import transformers
+
+_NAME = "minrank"
+
+Heads = Float[Tensor, "b heads n d"]
+Watcher = Callable[[int, Heads, Heads, Tensor | None], None]
+"""Takes the layer, its queries (times the scores' scale), its keys and its additive mask."""
+
+
+class LayerCut(nn.Module):
+    """One layer's projections, padded with zeros to its largest rank."""
+
+    queries: Tensor
+    keys: Tensor
+    centre: Tensor
+    kept: Tensor
+    places: Tensor
+
+    def __init__(
+        self, fitted: Projections, layer: int, ranks: Int[Tensor, "units"], key_heads: int
+    ) -> None:
+        super().__init__()
+        widest, total = int(ranks.max()), int(ranks.sum())
+        used = torch.arange(widest) < ranks[:, None]
+        self.units, self.key_heads, self.size = len(ranks), key_heads, fitted.keys.shape[-1]
+        self.width = -(-total // key_heads)
+        for name, tensor in {
+            "queries": fitted.queries[layer, ..., :widest] * used[:, None],
+            "keys": fitted.keys[layer, ..., :widest] * used[:, None],
+            "centre": fitted.centre[layer, :, None],
+            "kept": used.flatten().nonzero()[:, 0],
+            # A padded place repeats a kept number, which then meets a zero in the query.
+            "places": used.flatten().cumsum(0) - 1,
+        }.items():
+            self.register_buffer(name, tensor, persistent=False)
+
+    def narrow_queries(self, queries: Heads) -> Heads:
+        grouped = queries.float().unflatten(1, (self.units, -1))
+        return (grouped @ self.queries.float()[:, None]).flatten(1, 2).to(queries.dtype)
+
+    def narrow_keys(self, keys: Heads) -> Heads:
+        centred = _repeat(keys, self.units).float() - self.centre
+        return (centred @ self.keys.float()).to(keys.dtype)
+
+    def pack(self, keys: Heads) -> Heads:
+        """Lay unequal ranks end to end, in a shape that any cache takes: key heads x `width`."""
+        flat = self.narrow_keys(keys).transpose(1, 2).flatten(2)[..., self.kept]
+        flat = pad(flat, (0, self.key_heads * self.width - len(self.kept)))
+        return flat.unflatten(-1, (self.key_heads, -1)).transpose(1, 2)
+
+    def unpack(self, packed: Heads) -> Heads:
+        if self.units == self.key_heads and len(self.kept) == len(self.places):
+            return packed
+        flat = packed.transpose(1, 2).flatten(2)[..., self.places]
+        return flat.unflatten(-1, (self.units, -1)).transpose(1, 2)
+
+
+class _NarrowCache:
+    """Stands in for the cache inside one layer, and narrows keys on their way into it."""
+
+    def __init__(self, cache: Any, cut: LayerCut) -> None:
+        self._cache, self._cut = cache, cut
+
+    def update(self, keys: Heads, values: Heads, *arguments: Any, **options: Any) -> Any:
+        return self._cache.update(self._cut.pack(keys), values, *arguments, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cache, name)
+
+
+def _narrow_the_cache(module: Any, arguments: tuple, options: dict) -> tuple[tuple, dict]:
+    cut, kind = module.minrank_cut, transformers().Cache
+    # With a projection for each query head, grouped keys can come out wider than they went in.
+    if cut.width >= cut.size:
+        return arguments, options
+
+    def wrap(value: Any) -> Any:
+        return _NarrowCache(value, cut) if isinstance(value, kind) else value
+
+    return tuple(map(wrap, arguments)), {name: wrap(value) for name, value in options.items()}
+
+
+def _attend(
+    module: Any,
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    attention_mask: Tensor | None,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
+    mask = None if attention_mask is None else attention_mask[..., : key.shape[-2]]
+    if watcher := getattr(module, "minrank_watcher", None):
+        watcher(query.float() * scaling, key.float(), mask)
+    if cut := getattr(module, "minrank_cut", None):
+        query = cut.narrow_queries(query)
+        key = cut.unpack(key) if key.shape[-1] < cut.size else cut.narrow_keys(key)
+    key, value = _repeat(key, query.shape[1]), _repeat(value, query.shape[1])
+    # The fused kernels, which never hold all scores, take only keys as wide as the values.
+    query, key = (pad(x, (0, value.shape[-1] - x.shape[-1])) for x in (query, key))
+    mixed = scaled_dot_product_attention(query, key, value, mask, dropout, scale=scaling)
+    return mixed.transpose(1, 2).contiguous(), None
+
+
+def _repeat(x: Heads, heads: int) -> Heads:
+    return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)
+
+
+def _take_over(model: Any) -> None:
+    library = transformers()
+    library.AttentionInterface.register(_NAME, _attend)
+    library.AttentionMaskInterface.register(_NAME, library.AttentionMaskInterface()["eager"])
+    if model.config._attn_implementation != _NAME:
+        model.minrank_replaced = model.config._attn_implementation
+        model.set_attn_implementation(_NAME)
+
+
+def _no_shape() -> None:
+    """Make `generate` size a static cache by the first keys that it gets, not by the config."""
+
+
+def install(audited: AuditedModel, fitted: Projections, ranks: Ranks) -> None:
+    restore(audited)
+    _take_over(audited.model)
+    audited.model._get_static_cache_init_shape = _no_shape
+    for index, layer in enumerate(audited.layers):
+        cut = LayerCut(fitted, index, ranks[index], audited.key_heads)
+        layer.minrank_cut = cut.to(next(layer.parameters()).device)
+        layer.minrank_hook = layer.register_forward_pre_hook(_narrow_the_cache, with_kwargs=True)
+
+
+def restore(audited: AuditedModel) -> None:
+    """Give the model its own attention back."""
+    for layer in audited.layers:
+        if hasattr(layer, "minrank_cut"):
+            layer.minrank_hook.remove()
+            del layer.minrank_cut, layer.minrank_hook
+        vars(layer).pop("minrank_watcher", None)
+    vars(audited.model).pop("_get_static_cache_init_shape", None)
+    if replaced := vars(audited.model).pop("minrank_replaced", None):
+        audited.model.set_attn_implementation(replaced)
+
+
+@contextmanager
+def cut_to(audited: AuditedModel, fitted: Projections, ranks: Ranks) -> Iterator[None]:
+    try:
+        install(audited, fitted, ranks)
+        yield
+    finally:
+        restore(audited)
+
+
+@contextmanager
+def watched(audited: AuditedModel, watcher: Watcher) -> Iterator[None]:
+    try:
+        _take_over(audited.model)
+        for index, layer in enumerate(audited.layers):
+            layer.minrank_watcher = partial(watcher, index)
+        yield
+    finally:
+        restore(audited)

@@ -1,0 +1,312 @@
+"""Loads a checkpoint without running any code of its own."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from minrank.audit.settings import Precision
+from minrank.errors import MinrankError, counted, first_line
+from minrank.limits import available_memory, require_memory
+from minrank.pretrained.families import architecture_of
+from minrank.pretrained.model import AuditedModel
+from minrank.pretrained.transformers_import import quietly, transformers
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_WEIGHTS = (["model*.safetensors"], ["pytorch_model*.bin"])
+_NESTED = ["*/*"]
+_SAFELY = {"trust_remote_code": False, "local_files_only": True}
+_ADAPTER = "adapter_config.json"
+# What torch.compile and DistributedDataParallel put into the names of the weights that they wrap.
+_WRAPPERS = {r"_orig_mod\.": "", r"^module\.": ""}
+# These change what a call returns, or which lengths it takes, and never its logits.
+_PLAIN_CALLS = {
+    "return_dict": True,
+    "output_attentions": False,
+    "output_hidden_states": False,
+    "chunk_size_feed_forward": 0,
+}
+
+Vet = Callable[[AuditedModel], None]
+"""Sees the model without its weights, before those are fetched, and may refuse it."""
+
+
+def load(
+    checkpoint: str, device: str, dtype: Precision, vet: Vet | None = None
+) -> tuple[AuditedModel, Any]:
+    """Return the model, ready to evaluate, and its tokenizer."""
+    place = find_device(device)
+
+    def inspect(folder: Path) -> None:
+        empty = _without_weights(checkpoint, folder, dtype)
+        if vet:
+            vet(empty)
+        require_room(
+            empty.weight_bytes, place, checkpoint, "Use dtype=bfloat16, or a smaller model."
+        )
+
+    with quietly():
+        folder = _locate(checkpoint, inspect)
+        inspect(folder)
+        model = _model(checkpoint, folder, dtype)
+        notes = _read_generation_config(model, folder)
+        audited = replace(AuditedModel.of(model.to(place), checkpoint), notes=notes)
+        return audited, _tokenizer(checkpoint, folder)
+
+
+def require_room(needed: int, device: torch.device, what: str, fix: str) -> None:
+    if device.type == "cuda":
+        require_memory(needed, torch.cuda.mem_get_info(device)[0], f"{what}, on {device},", fix)
+    else:
+        require_memory(needed, available_memory(), what, fix)
+
+
+@contextmanager
+def naming_memory(checkpoint: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        # torch has no class for a failed allocation on the CPU.
+        known = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        if not known and "can't allocate memory" not in str(error):
+            raise
+        raise MinrankError(
+            f"{checkpoint} ran out of memory. Lower context, or use dtype=bfloat16 or another device."
+        ) from error
+
+
+def _auto_class(checkpoint: str, folder: Path) -> Any:
+    library = transformers()
+    family = architecture_of(checkpoint, read_config(checkpoint, folder))
+    return library.AutoModelForCausalLM if family.causal else library.AutoModelForMaskedLM
+
+
+def _config(folder: Path) -> Any:
+    config = transformers().AutoConfig.from_pretrained(folder, **_SAFELY)
+    for own in (config, *(getattr(config, name) for name in config.sub_configs)):
+        own.update(_PLAIN_CALLS)
+    return config
+
+
+def _without_weights(checkpoint: str, folder: Path, dtype: Precision) -> AuditedModel:
+    auto = _auto_class(checkpoint, folder)
+    try:
+        config = _config(folder)
+        with torch.device("meta"):
+            model = auto.from_config(config, attn_implementation="eager", trust_remote_code=False)
+    except Exception as error:  # Each family checks its config in its own way.
+        raise MinrankError(
+            f"The config.json of {checkpoint} describes no model ({first_line(error)[:200]}). "
+            "Save or download it again."
+        ) from error
+    model = _language_model(model)
+    return AuditedModel.of(
+        model if dtype == "auto" else model.to(getattr(torch, dtype)), checkpoint
+    )
+
+
+def _language_model(model: Any) -> Any:
+    """Leave out the image encoder that the larger Gemma 3 models have."""
+    if model.config.model_type != "gemma3":
+        return model
+    with torch.device("meta"):
+        text = transformers().Gemma3ForCausalLM(model.config.text_config)
+    text.model, text.lm_head = model.model.language_model, model.lm_head
+    return text
+
+
+def _model(checkpoint: str, folder: Path, dtype: Precision) -> Any:
+    auto = _auto_class(checkpoint, folder)
+    try:
+        # A config may name a kernel on the hub as its attention, and that would be remote code.
+        model, loaded = auto.from_pretrained(
+            folder,
+            config=_config(folder),
+            generation_config=transformers().GenerationConfig(),
+            attn_implementation="eager",
+            dtype=dtype,
+            weights_only=True,
+            output_loading_info=True,
+            key_mapping=_WRAPPERS,
+            **_SAFELY,
+        )
+    except Exception as error:  # Each file format fails in its own way.
+        raise MinrankError(
+            f"Cannot load the weights of {checkpoint} ({first_line(error)[:200]}). It needs a "
+            "whole model.safetensors, or a pytorch_model.bin of tensors alone, to fit its config."
+        ) from error
+    if missing := sorted(loaded["missing_keys"]):
+        stray = sorted(loaded["unexpected_keys"])
+        if prefixes := {
+            s.removesuffix(m) for m in missing[:8] for s in stray if s.endswith(f".{m}")
+        }:
+            raise MinrankError(
+                f"The names of the weights in {checkpoint} begin with `{min(prefixes)}`, as a wrapper "
+                "around the model leaves them. Save the inner model with save_pretrained."
+            )
+        if any("lora_" in name for name in stray):
+            raise _unmerged(checkpoint)
+        raise MinrankError(
+            f"{checkpoint} lacks {counted(len(missing), 'weight')} of a {type(model).__name__}, such as "
+            f"{missing[0]}, so its loss would mean nothing. Give a checkpoint that has its "
+            "language-model head."
+        )
+    return _language_model(model).requires_grad_(False).eval()
+
+
+def _read_generation_config(model: Any, folder: Path) -> tuple[str, ...]:
+    """No loss depends on these settings, so invalid ones are left out, with a note."""
+    kind, source = transformers().GenerationConfig, "generation_config.json"
+    try:
+        if (folder / source).is_file():
+            model.generation_config = kind.from_pretrained(folder, local_files_only=True)
+        else:
+            stored = read_config(str(folder), folder) | _PLAIN_CALLS
+            model.generation_config = kind.from_model_config(stored)
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        model.generation_config = kind.from_model_config(model.config)
+        cause = first_line(error).replace(f"{folder}{os.sep}", "")[:200]
+        return (f"The checkpoint's generation settings are invalid, and are not saved ({cause}).",)
+    return ()
+
+
+def find_device(name: str) -> torch.device:
+    if name in ("auto", "gpu"):
+        found = (
+            torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+        )
+        if found or name == "auto":
+            return found or torch.device("cpu")
+    try:
+        torch.zeros(1, device=name).item()
+    except Exception as error:  # Each backend has its own way to be absent.
+        raise MinrankError(
+            f"device={name}, but torch finds no such device here. Use device=auto."
+        ) from error
+    return torch.device(name)
+
+
+def _locate(checkpoint: str, inspect: Callable[[Path], None] | None = None) -> Path:
+    path = Path(os.path.expanduser(checkpoint))  # noqa: PTH111  Path's raises on an unknown user.
+    if checkpoint and path.is_dir():
+        return path
+    if path.is_file():
+        raise MinrankError(f"checkpoint={checkpoint} is a file. Give the folder with config.json.")
+    if not checkpoint or checkpoint.startswith((".", "~")) or path.is_absolute():
+        raise MinrankError(f"checkpoint={checkpoint} is not a folder. Check the path.")
+    return _cached(checkpoint) or _download(checkpoint, inspect)
+
+
+def _unmerged(checkpoint: str) -> MinrankError:
+    return MinrankError(
+        f"{checkpoint} holds an adapter, such as LoRA, which would not be applied. Merge "
+        "it into its base model with peft's merge_and_unload(), and save that in a new folder."
+    )
+
+
+def read_config(checkpoint: str, folder: Path) -> dict[str, Any]:
+    if (folder / _ADAPTER).exists():
+        raise _unmerged(checkpoint)
+    if not (folder / "config.json").is_file():
+        raise MinrankError(
+            f"{checkpoint} has no config.json. Give a folder that save_pretrained wrote."
+        )
+    try:
+        return dict(transformers().PreTrainedConfig.get_config_dict(folder, **_SAFELY)[0])
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise MinrankError(
+            f"The config.json of {checkpoint} is not a valid config. Save or download it again."
+        ) from error
+
+
+def _cached(name: str) -> Path | None:
+    """Return an earlier download, if it is whole. That needs no network."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, "config.json")
+    except ValueError:
+        return None
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    words = any(any(folder.glob(pattern)) for pattern in ("tokenizer.*", "vocab.*"))
+    return folder if words and _has_weights(folder) else None
+
+
+def _has_weights(folder: Path) -> bool:
+    """Shards are named like model-00001-of-00004.safetensors."""
+    for (pattern,) in _WEIGHTS:
+        if files := list(folder.glob(pattern)):
+            total = files[0].stem.rpartition("-of-")[2]
+            return not total.isdecimal() or len(files) >= int(total)
+    return False
+
+
+def _download(name: str, inspect: Callable[[Path], None] | None) -> Path:
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
+    log = logging.getLogger("huggingface_hub")
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        try:
+            folder = Path(hub.hf_hub_download(name, "config.json")).parent
+        except errors.RemoteEntryNotFoundError:
+            if hub.file_exists(name, _ADAPTER):
+                raise _unmerged(name) from None
+            raise
+        # An unsupported model is refused before gigabytes are fetched.
+        if inspect:
+            inspect(folder)
+        for weights in _WEIGHTS:
+            patterns = [*_SMALL_FILES, *weights]
+            folder = Path(
+                hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=_NESTED)
+            )
+            if _has_weights(folder):
+                break
+        return folder
+    except MinrankError:
+        raise
+    except Exception as error:  # The hub's HTTP library changes between its releases.
+        answers = (getattr(e, "response", None) for e in (error, error.__cause__))
+        status = next((a.status_code for a in answers if a is not None), None)
+        if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
+            raise MinrankError(
+                f"checkpoint={name} is not a folder, and the Hugging Face hub has no such model "
+                "for you. Check the name; a private or gated model needs `hf auth login`."
+            ) from error
+        raise MinrankError(
+            f"{name} is not a folder and is not downloaded yet, and the Hugging Face hub cannot "
+            f"be reached ({type(error.__cause__ or error).__name__}). Check the network and "
+            "HF_HUB_OFFLINE, or give a local folder."
+        ) from error
+    finally:
+        log.setLevel(level)
+
+
+def _tokenizer(checkpoint: str, folder: Path) -> Any:
+    fix = "Save the model's tokenizer in the same folder with tokenizer.save_pretrained."
+    try:
+        tokenizer = transformers().AutoTokenizer.from_pretrained(folder, **_SAFELY)
+    except Exception as error:  # The tokenizers library raises bare Exceptions.
+        if (folder / "tokenizer.model").is_file() and "tiktoken" in str(error):
+            # transformers tries tiktoken last, and names only that.
+            raise MinrankError(
+                f"Cannot read the tokenizer.model of {checkpoint} as SentencePiece. It needs "
+                f"`pip install sentencepiece protobuf`, and a whole file. {fix}"
+            ) from error
+        raise MinrankError(
+            f"Cannot load the tokenizer of {checkpoint} ({first_line(error)[:200]}). {fix}"
+        ) from error
+    # With no files, transformers makes an empty tokenizer and does not say so.
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
+        raise MinrankError(f"{checkpoint} has no tokenizer. {fix}")
+    return tokenizer

@@ -1,0 +1,65 @@
+"""minrank reproduce [claim=NAME] [paper=NAME] [key=value ...]
+
+Measure published claims, and write claims.csv, report.html and figures/NAME.pdf and .csv.
+
+keys:
+  claim=null      one claim, or several as a,b; `claim=list` prints them all
+  paper=null      entropic_bound, entropic_appendix, three_token or field
+  seed=0          added to every seed, to try other draws
+  out=null        folder for the results; the same one resumes
+  logger=csv      logger.*, hydra/launcher, hydra.launcher.* and trainer.accelerator, as for train
+
+example:
+  minrank reproduce paper=entropic_bound
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from minrank.config.compose import compose_points
+from minrank.config.flags import Flags
+from minrank.config.overrides import read_keys
+from minrank.limits import Seed
+from minrank.store.out import OutFolder, nearby
+
+_PASSED_ON = ("logger", "hydra", "trainer.accelerator=")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Keys:
+    claim: str = ""
+    paper: str = ""
+    seed: Seed = 0
+    out: str | None = None
+
+
+def main(arguments: Sequence[str]) -> int:
+    flags = Flags("reproduce", __doc__).read(arguments)
+    passed = [argument for argument in flags.arguments if argument.startswith(_PASSED_ON)]
+    keys = read_keys([argument for argument in flags.arguments if argument not in passed], _Keys)
+    from minrank.reproduce.api import all_claims, choose, reproduce
+    from minrank.reproduce.claim import Lab
+    from minrank.sweeps.api import Request
+
+    if keys.claim == "list":
+        print("\n".join(f"{c.name} ({c.paper}): {c.statement}" for c in all_claims()))
+        return 0
+    claims = choose(
+        *([name for name in text.split(",") if name] for text in (keys.claim, keys.paper))
+    )
+    Request.of(compose_points(["logger=csv", *passed], False, []))
+    folder = OutFolder.create(
+        Path(keys.out) if keys.out else None,
+        "reproduce",
+        "reproduction",
+        ["claims.csv", "charts.json"],
+    )
+    lab = Lab(
+        compose=lambda own: compose_points([*own, "logger=csv", *passed], True, []),
+        out=folder.path,
+        seed=keys.seed,
+    )
+    measured = reproduce(claims, lab, folder, print)
+    print(f"\nReport: {nearby(folder.report)}")
+    return 0 if measured else 1

@@ -1,0 +1,135 @@
+"""A search's folder: a sweep's, and search.json with what the runs alone do not tell."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from minrank.config.catalog import Settings
+from minrank.config.run_settings import ADDED_KEYS, deciding
+from minrank.errors import MinrankError
+from minrank.store.files import DamagedFile, read_json, write_json
+from minrank.store.out import StoredRuns
+from minrank.store.run import Run, Scores
+from minrank.sweeps.results import Judged, Judging, StoredBaselines, SweepResults, assemble
+from minrank.verdicts.labels import Labels, sort_key
+from minrank.verdicts.search import EFFORT, SearchFacts, judge_search
+from minrank.verdicts.verdict import Verdict
+
+_FACTS = TypeAdapter(list[SearchFacts])
+
+
+def question_of(settings: Settings, size_key: str) -> str:
+    """Return text that is equal for the runs of one search, and for searches that ask the same."""
+    asked = {
+        key: value
+        for key, value in deciding(settings).items()
+        if key not in (size_key, "seed", *EFFORT) and value not in (None, ADDED_KEYS.get(key))
+    }
+    return json.dumps([size_key, asked], sort_keys=True)
+
+
+def question_asked(facts: SearchFacts) -> str:
+    return question_of(facts.settings or {}, facts.size_key)
+
+
+@dataclass(frozen=True)
+class SearchJudging(Judging):
+    """A verdict for each search. It is named by the settings that the user gave."""
+
+    searches: Sequence[SearchFacts] = ()
+
+    @property
+    def effort(self) -> Sequence[str]:
+        return EFFORT
+
+    def verdicts(self, runs: Sequence[Run], scores: Mapping[str, Scores], labels: Labels) -> Judged:
+        searches = [facts for facts in self.searches if facts.settings]
+        held = {run.run_id for run in runs}
+        # A search whose runs are all superseded has no verdict to be told apart from.
+        named = [facts for facts in searches if not facts.all_ids or held & {*facts.all_ids}]
+        names = Labels([facts.settings or {} for facts in named or searches], EFFORT)
+        claimed = {run_id for facts in searches for run_id in facts.all_ids}
+        others = [run for run in runs if run.run_id not in claimed]
+        judged = []
+        for facts in searches:
+            assert facts.settings is not None
+            question, own = question_asked(facts), set(facts.all_ids)
+            # These ended after search.json was last written.
+            late = [run for run in others if question_of(run.settings, facts.size_key) == question]
+            members = [run for run in runs if run.run_id in own] + late
+            others = [run for run in others if run not in late]
+            name = names.group(facts.settings)
+            if facts.size_key != "rank" and "rank" in names.swept:
+                name = {"rank": facts.settings["rank"]} | name
+            if members:
+                judged.append(judge_search(facts, members, scores, name, self.with_baselines))
+        judged.sort(key=lambda pair: sort_key(pair[0].settings))
+        if any(facts.stopped for facts in searches):
+            return judged  # The others are from a round that has not ended.
+        return judged + super().verdicts(others, scores, labels)
+
+
+class SearchResults(SweepResults):
+    kind = "search"
+
+    @property
+    def facts_file(self) -> Path:
+        return self.folder.path / "search.json"
+
+    def read_facts(self) -> list[SearchFacts]:
+        if not self.facts_file.exists():
+            if self.folder.run_ids():  # It is written before the first run.
+                raise DamagedFile(self.facts_file, "it is missing")
+            return []
+        stored = read_json(self.facts_file).get("questions")
+        try:
+            return [self._with_settings(facts) for facts in _FACTS.validate_python(stored)]
+        except ValueError as error:
+            raise DamagedFile(self.facts_file, "it does not list its searches") from error
+
+    def write_facts(self, searches: Sequence[SearchFacts], earlier: Sequence[SearchFacts]) -> None:
+        """Store this command's searches, and those of earlier commands that it does not ask again."""
+        kept = {question_asked(facts): facts for facts in earlier if facts.settings}
+        for facts in searches:
+            question = question_asked(facts)
+            kept[question] = _continuing(facts, kept[question]) if question in kept else facts
+        write_json(self.facts_file, {"questions": list(map(asdict, kept.values()))}, sealed=True)
+
+    def verdict_of(self, facts: SearchFacts) -> Verdict | None:
+        """Judge one of the stored searches as the folder now stands."""
+        (stored,) = (
+            own for own in self.read_facts() if question_asked(own) == question_asked(facts)
+        )
+        runs = [
+            run for run_id in stored.all_ids if (run := self.folder.run(run_id).read_result_alone())
+        ]
+        judging = SearchJudging(searches=[stored], baselines=StoredBaselines(self.folder))
+        return next(iter(assemble(self.folder, StoredRuns(runs), judging).verdicts), None)
+
+    def judging(self) -> Judging:
+        return SearchJudging(searches=self.read_facts())
+
+    def _with_settings(self, facts: SearchFacts) -> SearchFacts:
+        """Format 1 has no settings in search.json. Those of any of the search's runs serve."""
+        for run_id in [] if facts.settings else filter(str.isalnum, facts.run_ids):
+            with suppress(MinrankError):
+                return replace(facts, settings=self.folder.run(run_id).read_settings().flat)
+        return facts
+
+
+def _continuing(facts: SearchFacts, before: SearchFacts) -> SearchFacts:
+    """Keep the runs of the same search with other `find.*` keys, seeds or budgets.
+
+    They count against a fixed target, where any model will do. A comparison needs equal effort.
+    """
+    extra = [run_id for run_id in before.all_ids if run_id not in facts.all_ids]
+    later = [run_id for run_id in extra if run_id in before.scratch_ids]
+    facts = replace(facts, scratch_ids=facts.scratch_ids + later)
+    extra = [run_id for run_id in extra if run_id not in later]
+    if facts.compares or before.compares:
+        return replace(facts, unjudged_ids=facts.unjudged_ids + extra)
+    return replace(facts, run_ids=facts.run_ids + extra)

@@ -1,0 +1,255 @@
+"""One model on one task, while the search for its smallest size goes on."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from minrank.config.build import checked_task
+from minrank.config.catalog import Settings
+from minrank.config.complete import Hashes, complete
+from minrank.errors import MinrankError
+from minrank.models.backbone import Backbone
+from minrank.prediction.api import predict_task
+from minrank.search.bracket import Bracket
+from minrank.search.course import Changes, Course, Rounds, Trial
+from minrank.search.descent import bracket_rounds, descend, make_safe, next_size_from_scratch
+from minrank.search.keys import Method, Search
+from minrank.search.ladder import Ladder
+from minrank.search.results import question_asked, question_of
+from minrank.search.sizes import Sizes
+from minrank.search.tuning import tune
+from minrank.tasks.base import Task
+from minrank.verdicts.search import SearchFacts
+from minrank.verdicts.verdict import Verdict
+
+# Past this width, or these sequences, a prediction takes longer than the runs that it would save.
+_WIDEST_PREDICTED, _MOST_PREDICTED = 32, 50_000
+_SEEDS, _SEEDS_FOR_INTERVALS = 2, 4
+_VALIDATION = 0.2
+_SHORT_CONVOLUTION = 3
+_NARROWEST_TUNED, _WIDEST_TUNED = 32, 128
+
+
+class SearchState:
+    """Reads what is proved and predicted, picks a way to search, and follows it round by round.
+
+    It sees the task's public bounds, its X and Y, and results. Never its planted rank.
+    """
+
+    def __init__(
+        self,
+        point: Settings,
+        search: Search,
+        memory: int,
+        hashes: Hashes,
+        earlier: Sequence[SearchFacts],
+    ) -> None:
+        """`earlier` are the searches that the folder holds. One that is asked again keeps its method."""
+        self.point, self.search, self.key = point, search, search.key
+        self.spec = complete(point, hashes)
+        if self.key not in self.spec.flat:
+            raise MinrankError(
+                f"find.key={self.key} is not a key of model={self.spec.model.name}. Choose another."
+            )
+        task = checked_task(self.spec.task, memory)
+        self.signature, self.relative = task.signature, task.criterion.target is None
+        if (
+            point.get("trainer.validation") is None
+            and not self.spec.trainer.validation
+            and _needs_second_part(task)
+        ):
+            self.point = point | {"trainer.validation": _VALIDATION}
+            self.spec = complete(self.point, hashes)
+        self.three_parts = self.spec.trainer.validation is not None
+        self.compares = self.relative and self.three_parts
+        self.confirms = not self.three_parts and not self.relative and task.draws_fresh
+
+        self.sizes = Sizes(self.spec, self.signature, self.key, has_reference=self.compares)
+        self.model = self.sizes.smallest_model
+        bound = task.bound(self.model.traits) if self.key == "rank" else None
+        self.proven = bound.lower_bound if bound else None
+        self.constructed = bound.constructed_rank if bound else None
+        self.predicted = search.predicted_rank or self._predict(task)
+        # Our prediction for a file has seen all of it, and so must not choose what is tried.
+        self.guess = search.predicted_rank if self.three_parts else self.predicted
+        self.question = question_of(self.spec.flat, self.key)
+        before = [facts.method for facts in earlier if question_asked(facts) == self.question]
+        self.method, self.why_bracket = self._method(before)
+        seeds = _SEEDS_FOR_INTERVALS if self.compares else _SEEDS
+        self.course = Course(size_key=self.key, sizes=self._sizes(()), seeds=search.seeds or seeds)
+        self.ladder: Ladder | None = None
+        self.tuned: Settings = {}
+        self._rounds = self._choose_rounds()
+        self._wanted: list[Trial] = []
+        self._from_scratch: list[Trial] = []
+
+    def next(self) -> list[Trial]:
+        """Return the trials that the search waits for, or none if it is over."""
+        while not (
+            missing := [t for t in dict.fromkeys(self._wanted) if t not in self.course.runs]
+        ):
+            if (trials := next(self._rounds, None)) is None:
+                return []
+            self._wanted = trials
+        return missing
+
+    def next_from_scratch(self, verdict: Verdict) -> list[Trial]:
+        """Return trials that show where training from scratch works, given the finished verdict.
+
+        Users will train from scratch, and the test part may have moved the answer to a size that
+        was only ever cut from a larger model.
+        """
+        size = next_size_from_scratch(verdict, self.course.sizes)
+        like = self.ladder.reference if self.ladder else Trial(0, 0)
+        trials = (
+            [replace(like, rank=size, seed=seed) for seed in range(self.course.seeds)]
+            if size
+            else []
+        )
+        trials = [trial for trial in trials if trial not in self.course.runs]
+        if self.course.spent(trials) > self.search.max_runs:
+            return []
+        self._from_scratch += trials
+        return trials
+
+    def settings(self, trial: Trial) -> Settings:
+        usual = self.spec.optimizer.lr
+        own = {
+            self.key: trial.rank,
+            "seed": (self.spec.seed + trial.seed) % 2**32,
+            "optimizer.lr": usual if trial.rate == 1 else float(f"{usual * trial.rate:.3g}"),
+            "trainer.max_steps": math.ceil(round(self.spec.trainer.max_steps * trial.length, 6)),
+            "trainer.start_from": trial.parent,
+        }
+        return self.point | own | dict(trial.changes)
+
+    def facts(self, stopped: str | None) -> SearchFacts:
+        runs = self.course.runs
+        later = [trial for trial in self._from_scratch if trial in runs]
+        judged, controls = [trial for trial in runs if trial not in later], []
+        if self.compares:
+            judged = self.ladder.judged() if self.ladder else []
+            controls = self.ladder.controls() if self.ladder else []
+        return SearchFacts(
+            run_ids=[runs[trial].run_id for trial in judged],
+            control_ids=[runs[trial].run_id for trial in controls],
+            unjudged_ids=[
+                run.run_id for t, run in runs.items() if t not in judged + controls + later
+            ],
+            scratch_ids=[runs[trial].run_id for trial in later],
+            ranks=list(self.course.sizes),
+            full_rank=self.model.full_rank if self.key == "rank" else None,
+            predicted_rank=self.predicted,
+            stopped=stopped,
+            settings=self.spec.flat,
+            size_key=self.key,
+            method=self.method,
+            compares=self.compares,
+            tuned=self.tuned,
+        )
+
+    def _choose_rounds(self) -> Rounds:
+        if self.compares:
+            yield from self._tune_and_compare()
+            return
+        course = self.course
+        bracket = Bracket(
+            ranks=course.sizes,
+            start=self._start(),
+            seeds=course.seeds,
+            guessed=bool(self.guess),
+            relative=self.relative,
+        )
+        if self.method == "descent":
+            yield from descend(course, self.guess, bracket)
+        else:
+            yield from bracket_rounds(course, bracket)
+        if self.confirms or self.three_parts:
+            yield from make_safe(course, cuts=self.method == "descent")
+
+    def _tune_and_compare(self) -> Rounds:
+        choices, tune_rate = self._untuned(), self.point.get("optimizer.lr") is None
+        reference = yield from tune(self.course, choices, tune_rate, lambda c: self._sizes(c)[-1])
+        chosen = self.settings(reference)
+        self.tuned = {key: chosen.get(key) for key in choices}
+        if tune_rate:
+            self.tuned["optimizer.lr"] = chosen["optimizer.lr"]
+        self.course.sizes = self._sizes(reference.changes)
+        self.ladder = Ladder(
+            course=self.course,
+            reference=reference,
+            cuts=self.method == "descent",
+            has_control=isinstance(self.model, Backbone)
+            and self.spec.flat.get("model.attention", False) is None,
+            most_runs=self.search.max_runs,
+        )
+        yield from self.ladder.rounds()
+
+    def _untuned(self) -> Settings:
+        """Return a value to try for the positions and the width, where they are null."""
+        if not isinstance(self.model, Backbone) or self.signature.given_values:
+            return {}
+        choices: Settings = {}
+        if self.model.encoder.positions == "none" and not self.signature.test_seq_len:
+            choices["model.positions"] = "learned"
+        elif self.model.encoder.positions == "none" and not self.model.conv:
+            # Learned positions cannot reach past the length that was trained at.
+            choices["model.conv"] = _SHORT_CONVOLUTION
+        if (width := max(_NARROWEST_TUNED, 2 * self.model.encoder.size)) <= _WIDEST_TUNED:
+            choices["model.width"] = width
+        return {
+            key: value
+            for key, value in choices.items()
+            if key != self.key and self.spec.flat.get(key, False) is None
+        }
+
+    def _method(self, before: Sequence[Method]) -> tuple[Method, str | None]:
+        """Return the method, and why it cannot be a descent if it cannot."""
+        obstacle = None
+        if self.key != "rank":
+            obstacle = f"only the rank can be cut, and not {self.key}"
+        elif not (isinstance(self.model, Backbone) and self.model.can_cut):
+            obstacle = f"model={self.spec.model.name} offers no cut with these settings"
+        elif self.relative and not self.three_parts:
+            obstacle = "with no target, a descent needs three parts of data (trainer.validation)"
+        if obstacle and self.search.method == "descent":
+            raise MinrankError(f"find.method=descent cannot be used: {obstacle}. Use bracket.")
+        if self.search.method:
+            return self.search.method, None
+        if not obstacle and "bracket" in before:
+            obstacle = "the search in this out began that way"
+        return "bracket" if obstacle else "descent", obstacle
+
+    def _predict(self, task: Task) -> int | None:
+        family = self.model.traits.family
+        wanted = self.search.predict and self.key == "rank" and task.size <= _MOST_PREDICTED
+        if wanted and family and self.signature.input_size <= _WIDEST_PREDICTED:
+            with suppress(MinrankError):
+                causal = getattr(self.model, "causal", False)
+                return predict_task(
+                    task, mixer=family, causal=causal, baselines=False
+                ).predicted_rank
+        return None
+
+    def _sizes(self, changes: Changes) -> list[int]:
+        return self.sizes.between(self.proven, self.search.max_rank, changes)
+
+    def _start(self) -> list[int]:
+        sizes, at_least = self.course.sizes, self.course.at_least
+        if self.guess:
+            index = sizes.index(at_least(self.guess))
+            # With no target nothing stops early, so a wrong guess is best caught by quick runs.
+            start = [*sizes[max(index - 1, 0) : index + 1]] if self.relative else [sizes[index]]
+        else:
+            start = [sizes[0], at_least(self.constructed or 4 * sizes[0])]
+        # The full-rank reference shows how low the loss can go.
+        return [*start, sizes[-1]] if self.relative else start
+
+
+def _needs_second_part(task: Task) -> bool:
+    """Whether the held-out data are a sample that must be kept from the search's choices."""
+    if task.draws_fresh and task.criterion.target is not None:
+        return False
+    train, held_out = task.splits
+    return not task.checked_whole and train.keys() == held_out.keys()
