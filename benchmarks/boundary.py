@@ -35,8 +35,8 @@ def macro_f1_trial() -> Trial:
     criterion = minrank.Criterion(metric="f1", target=truth, maximize=True)
 
     def trial(sequences: int, rng: np.random.Generator) -> str | None:
-        scores = score(model, task, simulated.guessed_labels(sequences, rng), cpu, "third")[1]
-        run, _ = simulated.scored_run(1, 0, scores["third"], scores["third"], criterion)
+        scores = score(model, task, simulated.guessed_labels(sequences, rng), cpu, "test")[1]
+        run, _ = simulated.scored_run(1, 0, scores["test"], scores["test"], criterion)
         return judge(simulated.evidence_of([(run, scores)]), {}).row(1).state
 
     return trial
@@ -72,7 +72,7 @@ def text_trials(trained_on: Path, tested_on: Path, out: Path) -> Iterator[tuple[
         for rank in [1] if criterion.target else [1, 16]:
             parts = losses[rank][blocks].reshape(2, -1)
             run, scores = simulated.scored_run(rank, 0, *parts, criterion)
-            pairs.append((run, scores | {"second_groups": groups, "third_groups": groups}))
+            pairs.append((run, scores | {"validation_groups": groups, "test_groups": groups}))
         return judge(simulated.evidence_of(pairs), {}).row(1).state
 
     truth = {rank: float(own.mean()) for rank, own in losses.items()}

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 
 import minrank
-from minrank.verdicts.evidence import Evidence
+from minrank.verdicts.evidence import EFFORT, Evidence
 from minrank.verdicts.judge import judge
-from minrank.verdicts.search import EFFORT
 
 RELATIVE = minrank.Criterion(tolerance=0.02, absolute=True, baseline=2.0)
 
@@ -20,7 +19,7 @@ def scored_run(rank, seed, second, third, criterion=RELATIVE, settings=(), **fie
     settings = {"rank": rank, "seed": seed, "optimizer.lr": 0.01, "trainer.max_steps": 100} | dict(
         settings
     )
-    scores = {"second": np.asarray(second, float), "third": np.asarray(third, float)}
+    scores = {"validation": np.asarray(second, float), "test": np.asarray(third, float)}
     measured = [
         {"loss": 1.0, criterion.metric: float(part.mean()), "standard_error": 0.0}
         for part in scores.values()
@@ -76,12 +75,12 @@ LOSSES = {
 
 def on_the_boundary(kind, sequences, relative, rng):
     """Return what is said of a rank whose true loss is exactly as large as is allowed."""
-    sizes = {"second": sequences, "third": sequences, "training": max(0, 400 - 2 * sequences)}
+    sizes = {"validation": sequences, "test": sequences, "training": max(0, 400 - 2 * sequences)}
     drawn = {part: LOSSES[kind](rng, size) for part, size in sizes.items() if size}
 
     def run_of(rank, seed, criterion, loss):
         scores = {part: loss(values) for part, values in drawn.items()}
-        return scored_run(rank, seed, scores["second"], scores["third"], criterion)[0], scores
+        return scored_run(rank, seed, scores["validation"], scores["test"], criterion)[0], scores
 
     if kind == "whole sequences" and not relative:
         accuracy = minrank.Criterion(metric="accuracy", target=0.99, maximize=True)

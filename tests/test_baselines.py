@@ -73,7 +73,7 @@ def test_no_rank_is_called_while_the_reference_is_far_worse_than_a_linear_fit():
     path, _, _ = save(x, x[:, -1])
     (verdict,) = sweep(model="block", data=path, rank=[1, 2], steps=100).verdicts
     assert (verdict.smallest_solving_rank, verdict.attention_helps) == (None, None)
-    assert verdict.sentence.startswith("No rank is called")
+    assert verdict.sentence.startswith("There is no verdict")
     assert "worse than a linear fit" in verdict.sentence
 
 

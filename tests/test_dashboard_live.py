@@ -91,4 +91,4 @@ def test_a_submitted_sweep_is_queued_then_running_then_finished(page, root, addr
     slurm("scontrol", "release", queue()[0])
     expect(state).to_have_text("running")
     expect(state).to_have_text("finished", timeout=300_000)
-    expect(page.locator(".verdict")).to_contain_text("No rank tried solves")
+    expect(page.locator(".verdict")).to_contain_text("no rank tried solves")

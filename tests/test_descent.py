@@ -10,18 +10,17 @@ from simulated import RELATIVE, evidence_of, scored_run
 
 import minrank
 from minrank.search.bracket import Bracket
-from minrank.search.course import Course, Trial
 from minrank.search.descent import descend, make_safe, next_size_from_scratch
-from minrank.search.ladder import Ladder
-from minrank.search.tuning import tune
+from minrank.search.ladder import Ladder, tune
+from minrank.search.study import Study, Trial
 from minrank.verdicts import statements as says
+from minrank.verdicts.evidence import Evidence, SearchFacts
 from minrank.verdicts.judge import judge
-from minrank.verdicts.search import SearchFacts, judge_search
 
 SMALL = {"task.dim": 6, "seq_len": 4, "trainer.max_steps": 300, "hydra.launcher.workers": 1}
 
 
-def play(course, rounds, losses, criterion):
+def play(study, rounds, losses, criterion):
     """Answer each trial with the made-up scores that `losses` gives. Return the runs, by trial."""
     pairs = {}
     for trials in rounds:
@@ -32,7 +31,7 @@ def play(course, rounds, losses, criterion):
                 "trainer.start_from": trial.parent,
             } | dict(trial.changes)
             pairs[trial] = scored_run(trial.rank, trial.seed, *losses(trial), criterion, settings)
-            course.add(trial, *pairs[trial])
+            study.add(trial, *pairs[trial])
     return pairs
 
 
@@ -52,34 +51,34 @@ def test_a_descent_ends_on_the_threshold_with_fresh_starts_there_and_under_it(se
         solves = trial.rank >= (cuts_reach if trial.parent else true_rank) and not unlucky
         return np.full((2, 3), 0.5 if solves else 2)
 
-    course = Course(size_key="rank", sizes=sizes, seeds=2)
-    rounds = descend(course, predicted, Bracket(ranks=sizes, start=sizes[:1], seeds=2))
-    pairs = play(course, rounds, losses, minrank.Criterion(target=1))
-    assert course.reached() == true_rank
+    study = Study(size_key="rank", sizes=sizes, seeds=2)
+    rounds = descend(study, predicted, Bracket(ranks=sizes, start=sizes[:1], seeds=2))
+    pairs = play(study, rounds, losses, minrank.Criterion(target=1))
+    assert study.reached() == true_rank
     assert {trial.rank for trial in pairs} <= set(sizes)
     fresh = {trial.rank for trial in pairs if not trial.parent}
-    assert fresh >= {true_rank, *course.between(None, true_rank)[-1:]}
+    assert fresh >= {true_rank, *study.between(None, true_rank)[-1:]}
     assert len(pairs) <= 120
 
 
 def test_a_small_rank_is_still_found_where_the_generous_ones_overfit():
-    course = Course(size_key="rank", sizes=range(1, 17), seeds=2)
-    rounds = descend(course, None, Bracket(ranks=course.sizes, start=[1, 4], seeds=2))
+    study = Study(size_key="rank", sizes=range(1, 17), seeds=2)
+    rounds = descend(study, None, Bracket(ranks=study.sizes, start=[1, 4], seeds=2))
     play(
-        course,
+        study,
         rounds,
         lambda t: np.full((2, 3), 2 - (3 <= t.rank <= 6)),
         minrank.Criterion(target=1),
     )
-    assert course.reached() == 3
+    assert study.reached() == 3
 
 
 def climb(losses, cuts=True, top=32):
-    course = Course(size_key="rank", sizes=range(1, top + 1), seeds=4)
+    study = Study(size_key="rank", sizes=range(1, top + 1), seeds=4)
     ladder = Ladder(
-        course=course, reference=Trial(top, 0), cuts=cuts, has_control=False, most_runs=120
+        study=study, reference=Trial(top, 0), truncates=cuts, has_control=False, most_runs=120
     )
-    return play(course, ladder.rounds(), losses, RELATIVE)
+    return play(study, ladder.rounds(), losses, RELATIVE)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -97,22 +96,22 @@ def test_a_ladder_finds_a_clear_threshold_even_where_cuts_stop_above_it(seed):
 
 
 def test_a_ladder_starts_two_sizes_in_a_round_where_fresh_starts_beat_cuts():
-    course = Course(size_key="rank", sizes=range(1, 33), seeds=4)
+    study = Study(size_key="rank", sizes=range(1, 33), seeds=4)
     ladder = Ladder(
-        course=course, reference=Trial(32, 0), cuts=True, has_control=False, most_runs=120
+        study=study, reference=Trial(32, 0), truncates=True, has_control=False, most_runs=120
     )
     started = []
 
     def rounds():
         for trials in ladder.rounds():
-            if sizes := {t.rank for t in trials if not t.parent and t not in course.runs}:
+            if sizes := {t.rank for t in trials if not t.parent and t not in study.runs}:
                 started.append(sorted(sizes))
             yield trials
 
     def losses(trial):
         return np.full((2, 10), 1 + (trial.rank < (4 if trial.parent else 2)))
 
-    pairs = play(course, rounds(), losses, RELATIVE)
+    pairs = play(study, rounds(), losses, RELATIVE)
     assert judge(evidence_of(list(pairs.values())), {}).plausible_ranks == [2, 2]
     assert started == [[32], [3, 4], [1, 2]]
 
@@ -138,7 +137,7 @@ def test_a_descent_stores_ordinary_runs_confirms_its_winner_and_resumes():
     cuts = [run for run in found.runs if run.settings["trainer.start_from"]]
     assert all(minrank.load_model(run).model.rank == run.rank for run in cuts)
     assert any(run.steps == 0 and run.solved for run in cuts)
-    (confirmed,) = (s for s in found.verdicts[0].statements if isinstance(s, says.Confirmed))
+    (confirmed,) = (s for s in found.verdicts[0].statements if isinstance(s, says.Score))
     assert confirmed.sequences == 4000
     assert confirmed.value not in [run.metrics["relative_excess_risk"] for run in found.runs]
     times = [run.checkpoint.stat().st_mtime_ns for run in found.runs]
@@ -183,8 +182,8 @@ def test_find_searches_the_value_size(cli):
     arguments += ["task.true_rank=2", "rank=2", "task.value_size=2", "find.seeds=1", "logger=csv"]
     code, out, err = cli("find", "find.key=model.value_size", *arguments, "out=out")
     assert (code, summary()["plausible_ranks"], summary()["predicted_rank"]) == (0, [2, 2], None)
-    assert "value size 2 is the smallest that is enough" in out
-    assert "only the rank can be cut" in err
+    assert "value size 2 is enough. Value size 1 was too small" in out
+    assert "only the rank can be truncated" in err
     assert {row["rank"] for row in rows()} == {"2"}
 
 
@@ -217,7 +216,7 @@ def test_a_sweep_tunes_a_key_and_compares_models_by_their_state():
     [
         ("find find.key=model.window", "not a key of model=softmax"),
         ("find find.key=model.heads model.heads=2", "find chooses model.heads"),
-        ("find find.key=model.heads find.method=descent", "only the rank can be cut"),
+        ("find find.key=model.heads find.method=descent", "only the rank can be truncated"),
         ("find tune=optimizer.lr", "train -m"),
         ("train tune=optimizer.lr", "not swept"),
         ("train task.value_size=17", "larger than task.dim"),
@@ -231,7 +230,7 @@ def test_bad_input(cli, arguments, cause):
 
 @pytest.mark.parametrize(("lead", "filled"), [(0.3, []), (0.02, [15, 16, 17])])
 def test_ranks_skipped_above_a_doubtful_winner_get_models(lead, filled):
-    course = Course(size_key="rank", sizes=range(1, 33), seeds=1)
+    study = Study(size_key="rank", sizes=range(1, 33), seeds=1)
 
     def add(trial):
         loss = 1 - (lead if trial.rank == 14 else 0.3)
@@ -239,14 +238,14 @@ def test_ranks_skipped_above_a_doubtful_winner_get_models(lead, filled):
         scores = np.full((2, 3), loss)
         run, kept = scored_run(trial.rank, 0, *scores, minrank.Criterion(target=1), settings)
         measured = {"loss": loss, "standard_error": 0.005}
-        course.add(trial, replace(run, metrics=measured, validation=measured), kept)
+        study.add(trial, replace(run, metrics=measured, validation=measured), kept)
 
     for rank in (14, 18):
         add(Trial(rank, 0))
-    for trials in make_safe(course, cuts=True):
+    for trials in make_safe(study, truncates=True):
         for trial in trials:
             add(trial)
-    assert sorted(trial.rank for trial in course.runs if trial.parent) == filled
+    assert sorted(trial.rank for trial in study.runs if trial.parent) == filled
 
 
 @pytest.mark.parametrize("works_from", [8, 9, 13, 32])
@@ -271,7 +270,7 @@ def test_an_answer_that_only_a_cut_reached_is_then_trained_from_scratch(works_fr
             settings={},
         )
         evidence = evidence_of(searched + later)
-        verdict, _ = judge_search(facts, evidence.runs, evidence.scores, {}, lambda own: own)
+        verdict = judge(Evidence.of_search(facts, evidence.runs, evidence.scores), {})
         if (size := next_size_from_scratch(verdict, sizes)) is None:
             break
         later.append(run(size, *[0.5 if size >= works_from else 2] * 2))
@@ -283,12 +282,12 @@ def test_an_answer_that_only_a_cut_reached_is_then_trained_from_scratch(works_fr
 
 @pytest.mark.parametrize(("linear", "positions"), [(0.1, "learned"), (1.5, None)])
 def test_a_reference_that_trails_the_linear_fit_keeps_its_positions(linear, positions):
-    course = Course(size_key="rank", sizes=[1, 2], seeds=1, fits={"linear": {"second": linear}})
-    tuning = tune(course, {"model.positions": "learned"}, False, lambda _: 2)
+    study = Study(size_key="rank", sizes=[1, 2], seeds=1, fits={"linear": {"validation": linear}})
+    tuning = tune(study, {"model.positions": "learned"}, False, lambda _: 2)
     for trial in next(tuning):
         scores = np.full((2, 10), 1.1 if trial.changes else 1.0)
         fields = {"settings": trial.changes, "sees_order": bool(trial.changes)}
-        course.add(trial, *scored_run(2, 0, *scores, **fields))
+        study.add(trial, *scored_run(2, 0, *scores, **fields))
     with pytest.raises(StopIteration) as stop:
         next(tuning)
     assert dict(stop.value.value.changes).get("model.positions") == positions

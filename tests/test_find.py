@@ -34,23 +34,7 @@ def test_a_bracket_finds_the_threshold_from_any_start_despite_unlucky_trials(see
     assert len(solved) <= 120
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_a_longer_run_is_not_judged_against_a_shorter_reference(seed):
-    rng = random.Random(seed)
-    true_rank = rng.randint(2, 60)
-    # Short runs hardly show what rank does, and every long run beats them all.
-    slope = {1: 0.004, 2: 0.02}
-    start = [rng.randint(1, 64), 64]
-    bracket = Bracket(ranks=range(1, 65), start=start, seeds=2, guessed=seed % 2, relative=True)
-    losses, solved = {}, {}
-    while trials := bracket.next(solved):
-        losses |= {t: 4 / t.length + slope[t.length] * max(0, true_rank - t.rank) for t in trials}
-        solved = {trial: loss <= min(losses.values()) + 0.01 for trial, loss in losses.items()}
-    assert bracket.solving(solved) == true_rank
-    assert len(solved) <= 120
-
-
-def test_a_bracket_gives_the_largest_rank_a_second_chance_before_giving_up():
+def test_a_bracket_retries_the_largest_rank_before_giving_up():
     solved = play(Bracket(ranks=range(1, 17), start=[1], seeds=1), lambda trial: False)
     assert {trial.rank for trial in solved if trial.length > 1} == {16}
 
@@ -96,7 +80,7 @@ def test_when_full_rank_fails_rank_is_not_what_is_missing(cli):
         None,
         3,
     )
-    assert "rank is not what is missing" in out
+    assert "that is full rank, so look to the model" in out
     assert "equivariant floor" in out
 
 
@@ -111,6 +95,21 @@ def test_a_file_with_no_target_gets_a_full_rank_reference():
     assert found.smallest_solving_rank == 2
     assert found.verdicts[0].relative
     assert max(run.rank for run in found.runs) == 10
+
+
+def test_with_no_validation_set_every_rank_gets_the_references_effort():
+    settings = {
+        "trainer.max_steps": 300,
+        "trainer.validation": 0,
+        "find.seeds": 1,
+        "find.max_rank": 4,
+    }
+    found = minrank.find(
+        data=attention_data(2), settings=settings, out="out", logger="csv", progress=False
+    )
+    assert found.plausible_ranks == [2, 2]
+    assert summary()["attention_helps"]
+    assert not found.verdicts[0].has_intervals
 
 
 def test_a_curve_starts_from_the_proof_and_keeps_to_the_models_ranks(cli):

@@ -32,7 +32,7 @@ def test_the_headline_command():
     )
     (out,) = Path("outputs").iterdir()
     assert_threshold_at_four(out)
-    assert "rank 3 is untested" in done.stdout
+    assert "Rank 3 was not tried" in done.stdout
     assert "Warning" not in done.stderr
     assert len(list(out.glob("wandb/offline-run-*"))) == 5
     for row in rows(out):

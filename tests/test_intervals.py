@@ -67,7 +67,7 @@ def test_neighbours_that_share_a_loss_count_as_one():
 def test_a_few_groups_show_no_rank_to_be_enough():
     run, scores = scored_run(1, 0, *np.full((2, 90), 0.1), TARGET)
     assert judge(evidence_of([(run, scores)]), {}).plausible_ranks == [1, 1]
-    verdict = judge(evidence_of([(run, scores | {"third_groups": np.arange(90) // 30})]), {})
+    verdict = judge(evidence_of([(run, scores | {"test_groups": np.arange(90) // 30})]), {})
     assert verdict.plausible_ranks == [1, None]
     assert "90 sequences in 3 groups" in verdict.sentence
 
@@ -81,8 +81,8 @@ class MacroF1(minrank.Task):
 
 def test_a_metric_with_no_value_for_each_sequence_gets_scipys_bootstrap_interval():
     part = guessed_labels(400, np.random.default_rng(0))
-    _, scores = score(Guesser(), MacroF1(), part, torch.device("cpu"), "third")
-    run, _ = scored_run(1, 0, scores["third"], scores["third"], MacroF1.criterion)
+    _, scores = score(Guesser(), MacroF1(), part, torch.device("cpu"), "test")
+    run, _ = scored_run(1, 0, scores["test"], scores["test"], MacroF1.criterion)
     verdict = judge(evidence_of([(run, scores)]), {})
     assert "a test set of 400 sequences" in verdict.sentence
 
@@ -120,8 +120,8 @@ def test_a_clear_threshold_is_exact_and_an_unclear_one_is_a_range():
 
     verdict = judge(noisy_sweep({1: 0.9, 2: 0.02, 8: 0}, rng, sequences=20), {})
     assert verdict.plausible_ranks == [2, 8]
-    assert "rank 2 is undecided" in verdict.sentence
-    assert "enough by definition" in verdict.sentence
+    assert "Rank 2 may be enough: the test set is too small" in verdict.sentence
+    assert "No smaller rank matched it" in verdict.sentence
 
 
 @pytest.mark.parametrize("source", ["seeds", "sequences"])
@@ -131,7 +131,7 @@ def test_it_asks_for_more_of_whichever_is_noisier(source):
     sequences = 0.2 * np.tile(wobble, 25) * (source == "sequences")
     pairs = [scored_run(8, seed, *np.ones((2, 100))) for seed in range(4)]
     pairs += [scored_run(2, seed, *[1.01 + seeds[seed] + sequences] * 2) for seed in range(4)]
-    (advice,) = said(judge(evidence_of(pairs), {}), says.Narrowing)
+    (advice,) = said(judge(evidence_of(pairs), {}), says.MoreEvidence)
     # The count at which t times the standard error is the distance to the tolerance.
     expected = {"seeds": (30, 0), "sequences": (0, 1200)}[source]
     assert (advice.seeds or 0, advice.sequences or 0) == pytest.approx(expected, rel=0.1)

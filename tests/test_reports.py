@@ -22,7 +22,7 @@ def verdict(losses, **criterion):
         minrank.Run(
             folder=Path(),
             run_id="",
-            settings={"rank": rank, "seed": seed},
+            settings={"rank": rank, "seed": seed, "optimizer.lr": 0.1, "trainer.max_steps": 1},
             status="diverged" if loss is None else "ok",
             cause=None,
             solved=None,
@@ -46,12 +46,12 @@ def verdict(losses, **criterion):
 @pytest.mark.parametrize(
     ("losses", "smallest", "failing", "untested", "words"),
     [
-        ({2: [5], 4: [0.5]}, 4, 2, [3], "rank 3 is untested"),
-        ({3: [5], 4: [5, 0.5, 5]}, 4, 3, [], "1 of 3 seeds"),
-        ({8: [0.5]}, 8, None, [*range(1, 8)], "ranks 1 to 7 are untested"),
-        ({1: [0.5], 2: [5]}, 1, None, [], "Rank 1"),
+        ({2: [5], 4: [0.5]}, 4, 2, [3], "Rank 3 was not tried. Rank 2 was too small"),
+        ({3: [5], 4: [5, 0.5, 5]}, 4, 3, [], "1 of 3 runs"),
+        ({8: [0.5]}, 8, None, [*range(1, 8)], "try rank=2,5 too"),
+        ({1: [0.5], 2: [5]}, 1, None, [], "rank 1 is enough"),
         ({1: [5], 2: [None], 3: [0.5]}, 3, 1, [2], "failed or diverged"),
-        ({1: [9], 2: [5]}, None, 2, [], "above 2 are untested"),
+        ({1: [9], 2: [5]}, None, 2, [], "try one above 2"),
         ({4: [5], 8: [5]}, None, 8, [], "stopped helping"),
         ({1: [None]}, None, None, [], "no verdict"),
     ],
@@ -69,8 +69,8 @@ def test_verdicts_against_a_target(losses, smallest, failing, untested, words):
 @pytest.mark.parametrize(
     ("losses", "smallest", "words"),
     [
-        ({1: [10.2], 2: [10.09], 3: [10.0]}, 2, "relative"),
-        ({1: [30], 2: [10]}, 2, "a larger one may do better"),
+        ({1: [10.2], 2: [10.09], 3: [10.0]}, 2, "10 at rank 3, the reference"),
+        ({1: [30], 2: [10]}, 2, "A larger one may do better"),
         ({1: [80], 2: [80]}, 1, "may not suit"),
         ({1: [99], 2: [98]}, None, "no verdict"),
         ({4: [1]}, None, "no other rank"),

@@ -20,7 +20,7 @@ from minrank.render.charts import (
 from minrank.render.view import Spec
 from minrank.verdicts.labels import describe
 from minrank.verdicts.verdict import Verdict
-from minrank.verdicts.wording import metric_name, size_name
+from minrank.verdicts.wording import STATES, metric_name, size_name
 
 _CROSS = "M-1,-.7L-.7,-1L0,-.3L.7,-1L1,-.7L.3,0L1,.7L.7,1L0,.3L-.7,1L-1,.7L-.3,0Z"
 _SHAPES = {
@@ -28,7 +28,7 @@ _SHAPES = {
     "not solved": _CROSS,
     "enough": "circle",
     "undecided": "square",
-    "short": _CROSS,
+    "too small": _CROSS,
 }
 _UNSOLVED = "not solved: above the largest rank tried"
 
@@ -47,7 +47,7 @@ def rank_curve(verdicts: Sequence[Verdict], names: Sequence[str] = ()) -> Spec:
             "low": row.lower if row.state else row.low,
             "high": row.upper if row.state else row.high,
             "solved": f"{row.solved} of {row.runs}",
-            "outcome": row.state or ("solved" if row.solved else "not solved"),
+            "outcome": STATES.get(row.state or "", "solved" if row.solved else "not solved"),
         }
         for name, verdict in named
         for row in verdict.ranks

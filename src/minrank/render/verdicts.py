@@ -7,7 +7,7 @@ from typing import Any
 from minrank.verdicts.comparison import Frontier
 from minrank.verdicts.labels import describe
 from minrank.verdicts.verdict import Verdict
-from minrank.verdicts.wording import metric_name, size_name
+from minrank.verdicts.wording import STATES, metric_name, size_name
 
 
 def rank_table(verdict: Verdict) -> list[list[str]]:
@@ -46,7 +46,7 @@ def _interval_columns(verdict: Verdict) -> list[list[str]]:
     if verdict.relative:
         level = next(row.estimate for row in reversed(verdict.ranks) if row.estimate is not None)
         style, heading = "+.2g", "over the reference (95% limits)"
-    columns = [[heading, "call"]]
+    columns = [[heading, "result"]]
     for row in verdict.ranks:
         if row.state is None or row.estimate is None:
             columns.append(["-", "-"])
@@ -56,7 +56,9 @@ def _interval_columns(verdict: Verdict) -> list[list[str]]:
             for value in (row.estimate, row.lower, row.upper)
         ]
         is_reference = verdict.relative and row.lower == row.upper == level
-        columns.append(["reference" if is_reference else "{} ({} to {})".format(*shown), row.state])
+        columns.append(
+            ["reference" if is_reference else "{} ({} to {})".format(*shown), STATES[row.state]]
+        )
     return columns
 
 
@@ -76,7 +78,7 @@ def frontier_table(frontier: Frontier) -> list[list[str]]:
             describe(design.settings),
             f"{design.median:.3g}",
             f"{design.low:.3g} to {design.high:.3g}" if design.low < design.high else "-",
-            (verdict.row(design.size).state or "yes") if design.on_frontier else "",
+            STATES.get(verdict.row(design.size).state or "", "yes") if design.on_frontier else "",
         ]
         for design in frontier.designs
     ]
@@ -102,7 +104,7 @@ def answers(verdicts: Sequence[Verdict], is_final: bool = True) -> list[dict[str
                 else f"{verdict.smallest_solving_rank or 'none'} so far"
             ),
             "plausible": plausible_range(verdict),
-            "largest that fell short": verdict.largest_failing_rank,
+            "largest too small in training": verdict.largest_failing_rank,
             "proved lower bound": verdict.proven_lower_bound,
             "constructed": verdict.constructed_rank,
             "predicted": verdict.predicted_rank,

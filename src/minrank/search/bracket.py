@@ -4,15 +4,15 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from minrank.search.course import Trial
+from minrank.search.study import Trial
 
-# The learning rates, against the usual one, with which a rank gets its second chance.
+# The learning rates, against the usual one, with which a rank is retried.
 _RATES = (1.0, 3.0, 1 / 3)
 _LONGER = 2
 
 
-def second_chance(rank: int, seeds: int) -> list[Trial]:
-    """Return fresh starts with new seeds, a longer budget, and each of the learning rates."""
+def retries(rank: int, seeds: int) -> list[Trial]:
+    """Return runs from scratch with new seeds, a longer budget, and each of the learning rates."""
     return [
         Trial(rank, seeds * (1 + index) + seed, rate, _LONGER)
         for index, rate in enumerate(_RATES)
@@ -22,7 +22,7 @@ def second_chance(rank: int, seeds: int) -> list[Trial]:
 
 @dataclass(frozen=True, kw_only=True)
 class Bracket:
-    """Narrows to a rank that solves the task, beside one that failed its second chance.
+    """Narrows to a rank that solves the task, beside one that failed its retries.
 
     One success is enough, but a failure may be luck. So quick trials only steer, and the rank under
     the answer always gets new seeds, a longer budget and other learning rates.
@@ -34,22 +34,14 @@ class Bracket:
     seeds: int
     guessed: bool = False
     """Whether `start` comes from a prediction."""
-    relative: bool = False
-    """Whether the best run sets the target, with the largest rank as the reference."""
 
     def next(self, solved: Mapping[Trial, bool]) -> list[Trial]:
         """Return the trials to run, or none if the search is over."""
         rescued = {trial.rank for trial, success in solved.items() if success and trial.length > 1}
-        reference = [
-            trial for trial in second_chance(self.ranks[-1], self.seeds) if trial not in solved
-        ]
-        if rescued and self.relative and reference:
-            # The success may only show that the reference had less training.
-            return reference
         if rescued:
             doubted = self._under_rescued(solved, len(rescued))
         elif self.guessed and self.solving(solved) and not self.failing(solved):
-            # The guess is probably right, so the rank under it goes straight to its second chance.
+            # The guess is probably right, so the rank under it goes straight to its retries.
             doubted = self._under_rescued(solved, 1)
         elif quick := self._quick(solved):
             return [
@@ -57,7 +49,7 @@ class Bracket:
             ]
         else:
             doubted = self.failing(solved)
-        wanted = [] if doubted is None else second_chance(doubted, self.seeds)
+        wanted = [] if doubted is None else retries(doubted, self.seeds)
         return [trial for trial in wanted if trial not in solved]
 
     def solving(self, solved: Mapping[Trial, bool]) -> int | None:
@@ -84,7 +76,7 @@ class Bracket:
         return gap[len(gap) // 2 :][:1]
 
     def _under_rescued(self, solved: Mapping[Trial, bool], rescues: int) -> int | None:
-        """Quick failures have misled, so only second chances count: in growing strides, then bisecting."""
+        """Quick failures have misled, so only retries count: in growing strides, then bisecting."""
         high = self.solving(solved)
         assert high is not None
         low = max((t.rank for t in solved if t.rank < high and t.length > 1), default=0)

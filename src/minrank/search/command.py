@@ -11,8 +11,8 @@ examples:
 
 search keys:
   find.key=rank             or model.heads, model.value_size, model.layers, model.width, model.window
-  find.method=null          descent cuts a trained model down, and bracket trains each size from
-                            scratch; null is descent where the model can be cut
+  find.method=null          descent truncates a trained model, and bracket trains each size from
+                            scratch; null is descent where the model can be truncated
   find.max_rank=null        the largest size to try; null is the model's full rank, or else 256
   find.max_runs=120         the budget for each answer
   find.max_minutes=null     start no new round after this long
@@ -53,6 +53,6 @@ def main(arguments: Sequence[str]) -> int:
         application.require_one_grid("find")
         vega.prefetch()
         with importing_libraries():
-            from minrank.search.rounds import run_search
+            from minrank.search.api import run_search
 
         return 0 if run_search(points, search, print, application).succeeded else 1

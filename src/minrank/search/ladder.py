@@ -1,13 +1,66 @@
 """The search with no target: compare a ladder of sizes with a reference, seed by seed."""
 
+import itertools
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
+from typing import Any
 
-from minrank.search.course import RECOVERY_RATE, Course, Rounds, Trial
-from minrank.verdicts.baselines import outdone
-from minrank.verdicts.calls import Calls, call_sizes
+from minrank.search.study import FINE_TUNING_RATE, Changes, Rounds, Study, Trial
+from minrank.verdicts.baselines import weak_reference
+from minrank.verdicts.rules import SizeResults, judge_sizes
 
-_RECOVERY = 0.15
+_MIDDLE_RATE, _OTHER_RATES = 1 / 3, (1.0, 0.1)
+
+
+def tune(
+    study: Study, choices: Mapping[str, Any], tune_rate: bool, top: Callable[[Changes], int]
+) -> Generator[list[Trial], None, Trial]:
+    """Return the reference's first run: first its architecture is chosen, and then its rate.
+
+    Args:
+        study: the search.
+        choices: for each key that the user left null, a value that may do better.
+        tune_rate: whether the user left the learning rate null.
+        top: gives the reference's size, which may follow from its width.
+    """
+    variants = [
+        changes
+        for count in range(len(choices) + 1)
+        for changes in itertools.combinations(choices.items(), count)
+    ]
+    rate = _MIDDLE_RATE if tune_rate else 1.0
+    trials = [Trial(top(changes), 0, rate, changes=changes) for changes in variants]
+    best = trials[0]
+    if len(trials) > 1:
+        yield trials
+        best = _simplest_of_the_best(study, trials)
+    if tune_rate:
+        trials = [best, *(replace(best, rate=other) for other in _OTHER_RATES)]
+        yield trials
+        best = (study.best_first(trials) or trials)[0]
+    return best
+
+
+def _simplest_of_the_best(study: Study, trials: Sequence[Trial]) -> Trial:
+    """A change to the user's model must gain more than the tolerance.
+
+    A model that trails the linear fit may lack the order of the positions, and so keeps it.
+    """
+    usable, evidence = study.best_first(trials), study.evidence(trials)
+    losses = {t: evidence.sign * evidence.value(study.runs[t], "validation") for t in usable}
+    linear = study.fits.get("linear")
+    if (
+        usable
+        and linear
+        and losses[usable[0]] > evidence.sign * linear["validation"] + evidence.slack
+    ):
+        usable = [trial for trial in usable if study.runs[trial].sees_order] or usable
+    good = [t for t in usable if losses[t] <= losses[usable[0]] + evidence.slack]
+    return min(good, key=lambda trial: len(trial.changes), default=trials[0])
+
+
+_FINE_TUNING = 0.15
 _MOST_SEEDS = 16
 # Each further size near the top is one more test that noise can fail.
 _MOST_UPPER_STEPS = 2
@@ -18,142 +71,145 @@ _ATTENTION_OFF = ("model.attention", False)
 class Ladder:
     """Every size gets the same effort as the reference, which is the largest.
 
-    In a descent, the reference is a fresh start and a recovery. Each size is first cut from that, with
-    no training, which adds no noise to the comparison. If that is not enough, it is cut from the fresh
-    start and gets the same recovery. Cutting step by step would let longer training pass for rank.
+    In a descent, the reference is trained from scratch and then fine-tuned. Each size is first a
+    truncation of that, with no training, which adds no noise to the comparison. If that is not enough,
+    it is truncated before the fine-tuning, and gets the same. Truncating step by step would let longer
+    training pass for rank.
     """
 
-    course: Course
+    study: Study
     reference: Trial
-    cuts: bool
+    truncates: bool
     has_control: bool
     """Whether the model's attention can be switched off."""
     most_runs: int
     seeds: dict[int, int] = field(default_factory=dict)
     """How many each size gets."""
-    fresh: set[int] = field(default_factory=set)
-    recovered: set[int] = field(default_factory=set)
-    """The sizes that get fresh starts, and those that get a recovery."""
+    from_scratch: set[int] = field(default_factory=set)
+    fine_tuned: set[int] = field(default_factory=set)
+    """The sizes that are trained from scratch, and those that are fine-tuned."""
 
     def rounds(self) -> Rounds:
         top = self.reference.rank
-        rungs = {self.course.at_least(2**power) for power in range(top.bit_length())}
-        self.seeds = dict.fromkeys(sorted({*rungs, top}), self.course.seeds)
-        self.fresh, self.recovered = {top}, {top}
+        rungs = {self.study.at_least(2**power) for power in range(top.bit_length())}
+        self.seeds = dict.fromkeys(sorted({*rungs, top}), self.study.seeds)
+        self.from_scratch, self.fine_tuned = {top}, {top}
         upper_steps = 0
         while True:
             yield self._starts() + self._controls()
-            yield self._recoveries()
-            yield self._plain_cuts()
-            evidence = self.course.evidence(self.judged(), self.controls())
-            if top not in evidence.by_size or outdone(evidence, "second"):
+            yield self._fine_tunings()
+            yield self._truncations()
+            evidence = self.study.evidence(self.judged(), self.controls())
+            if top not in evidence.by_size or weak_reference(evidence, "validation"):
                 return
-            calls = call_sizes(evidence, "second")
-            doubted = {size for size, call in calls.by_size.items() if not call.meets}
-            if self.cuts and not doubted <= self.recovered:
-                self.recovered |= doubted
+            results = judge_sizes(evidence, "validation")
+            doubted = {size for size, result in results.by_size.items() if not result.meets}
+            if self.truncates and not doubted <= self.fine_tuned:
+                self.fine_tuned |= doubted
                 continue
-            failing = _likely_short(calls, evidence.sign)
+            failing = _likely_too_small(results, evidence.sign)
             if failing and self._split_gap_under(min(s for s in self.seeds if s > failing)):
                 continue
-            assert calls.enough is not None
+            assert results.enough is not None
             if (
-                calls.enough < top
+                results.enough < top
                 and upper_steps < _MOST_UPPER_STEPS
-                and self._split_gap_under(calls.enough)
+                and self._split_gap_under(results.enough)
             ):
                 upper_steps += 1
                 continue
-            if failing and self._start_fresh(failing):
-                self._start_fresh(self._next_to_start(failing, calls.enough))
+            if failing and self._add_from_scratch(failing):
+                self._add_from_scratch(self._next_to_start(failing, results.enough))
                 continue
-            if not self._add_seeds(calls) and not self._start_fresh(calls.enough):
+            if not self._add_seeds(results) and not self._add_from_scratch(results.enough):
                 return
 
     def judged(self) -> list[Trial]:
-        asked = self._starts() + self._recoveries() + self._plain_cuts()
-        return [t for t in asked if t in self.course.runs and _ATTENTION_OFF not in t.changes]
+        asked = self._starts() + self._fine_tunings() + self._truncations()
+        return [t for t in asked if t in self.study.runs and _ATTENTION_OFF not in t.changes]
 
     def _starts(self) -> list[Trial]:
         return [
             replace(self.reference, rank=size, seed=seed)
             for size, count in self.seeds.items()
             for seed in range(count)
-            if size in self.fresh or not self.cuts
+            if size in self.from_scratch or not self.truncates
         ]
 
     def _controls(self) -> list[Trial]:
         changes = (*self.reference.changes, _ATTENTION_OFF)
-        seeds = range(self.course.seeds if self.has_control else 0)
+        seeds = range(self.study.seeds if self.has_control else 0)
         return [replace(self.reference, seed=seed, changes=changes) for seed in seeds]
 
     def controls(self) -> list[Trial]:
-        return [trial for trial in self.course.runs if _ATTENTION_OFF in trial.changes]
+        return [trial for trial in self.study.runs if _ATTENTION_OFF in trial.changes]
 
-    def _recoveries(self) -> list[Trial]:
+    def _fine_tunings(self) -> list[Trial]:
         sources = [(control, control.rank) for control in self._controls()]
-        for size in sorted(self.recovered):
+        for size in sorted(self.fine_tuned):
             sources += [
                 (replace(self.reference, seed=seed), size) for seed in range(self.seeds[size])
             ]
-        return [cut for start, size in sources for cut in self._cut(start, size, _RECOVERY)]
+        return [
+            trial for start, size in sources for trial in self._continued(start, size, _FINE_TUNING)
+        ]
 
-    def _plain_cuts(self) -> list[Trial]:
+    def _truncations(self) -> list[Trial]:
         top = self.reference.rank
         return [
-            cut
+            trial
             for size, count in self.seeds.items()
             if size != top
             for seed in range(count)
-            for reference in self._cut(replace(self.reference, seed=seed), top, _RECOVERY)
-            for cut in self._cut(reference, size, length=0)
+            for reference in self._continued(replace(self.reference, seed=seed), top, _FINE_TUNING)
+            for trial in self._continued(reference, size, length=0)
         ]
 
-    def _cut(self, source: Trial, size: int, length: float) -> list[Trial]:
-        """Return the trial that goes on from another, or none if that has no sound run."""
-        run = self.course.runs.get(source)
-        if not self.cuts or run is None or run.status != "ok":
+    def _continued(self, source: Trial, size: int, length: float) -> list[Trial]:
+        """Return the trial that goes on from another, or none if that has no usable run."""
+        run = self.study.runs.get(source)
+        if not self.truncates or run is None or run.status != "ok":
             return []
-        rate = RECOVERY_RATE * self.reference.rate
+        rate = FINE_TUNING_RATE * self.reference.rate
         return [replace(source, rank=size, rate=rate, length=length, parent=run.run_id)]
 
     def _split_gap_under(self, size: int) -> bool:
         """Add the size halfway down to the next one tried. Return whether there was any."""
-        gap = self.course.between(max((s for s in self.seeds if s < size), default=None), size)
+        gap = self.study.between(max((s for s in self.seeds if s < size), default=None), size)
         if gap:
-            self.seeds[gap[len(gap) // 2]] = self.course.seeds
+            self.seeds[gap[len(gap) // 2]] = self.study.seeds
         return bool(gap)
 
-    def _start_fresh(self, size: int) -> bool:
-        is_new = self.cuts and size not in self.fresh
-        self.fresh.add(size)
+    def _add_from_scratch(self, size: int) -> bool:
+        is_new = self.truncates and size not in self.from_scratch
+        self.from_scratch.add(size)
         return is_new
 
     def _next_to_start(self, failing: int, enough: int) -> int:
-        """Return the size likeliest to need fresh starts next, so that two can train side by side."""
-        if enough not in self.fresh:
+        """Return the size likeliest to need training from scratch next, so that two can train side by side."""
+        if enough not in self.from_scratch:
             return enough
         return max((size for size in self.seeds if size < failing), default=failing)
 
-    def _add_seeds(self, calls: Calls) -> bool:
+    def _add_seeds(self, results: SizeResults) -> bool:
         """Double the seeds of an undecided size at either end, if by its estimate that decides it."""
         top = self.reference.rank
-        for size in dict.fromkeys(calls.undecided[-1:] + calls.undecided[:1]):
-            interval, count = calls.by_size[size].interval, 2 * self.seeds[size]
+        for size in dict.fromkeys(results.undecided[-1:] + results.undecided[:1]):
+            interval, count = results.by_size[size].interval, 2 * self.seeds[size]
             hoped = interval.with_twice_the_seeds()
-            decides = not hoped.lower <= calls.target <= hoped.upper
-            was_open = interval.lower <= calls.target <= interval.upper
-            affordable = self.course.spent() + 3 * count <= self.most_runs
+            decides = not hoped.lower <= results.target <= hoped.upper
+            was_open = interval.lower <= results.target <= interval.upper
+            affordable = self.study.spent() + 3 * count <= self.most_runs
             if was_open and decides and count <= _MOST_SEEDS and affordable:
                 self.seeds[size], self.seeds[top] = count, max(count, self.seeds[top])
                 return True
         return False
 
 
-def _likely_short(calls: Calls, sign: int) -> int | None:
+def _likely_too_small(results: SizeResults, sign: int) -> int | None:
     """Return the largest size up to which every estimate misses the target."""
 
     def misses(size: int) -> bool:
-        return sign * (calls.by_size[size].interval.estimate - calls.target) > 0
+        return sign * (results.by_size[size].interval.estimate - results.target) > 0
 
-    return max(takewhile(misses, calls.by_size), default=None)
+    return max(takewhile(misses, results.by_size), default=None)

@@ -15,8 +15,9 @@ from minrank.store.files import DamagedFile, read_json, write_json
 from minrank.store.out import StoredRuns
 from minrank.store.run import Run, Scores
 from minrank.sweeps.results import Judged, Judging, StoredBaselines, SweepResults, assemble
+from minrank.verdicts.evidence import EFFORT, Evidence, SearchFacts
+from minrank.verdicts.judge import judge
 from minrank.verdicts.labels import Labels, sort_key
-from minrank.verdicts.search import EFFORT, SearchFacts, judge_search
 from minrank.verdicts.verdict import Verdict
 
 _FACTS = TypeAdapter(list[SearchFacts])
@@ -66,7 +67,8 @@ class SearchJudging(Judging):
             if facts.size_key != "rank" and "rank" in names.swept:
                 name = {"rank": facts.settings["rank"]} | name
             if members:
-                judged.append(judge_search(facts, members, scores, name, self.with_baselines))
+                evidence = self.with_baselines(Evidence.of_search(facts, members, scores))
+                judged.append((judge(evidence, name), evidence))
         judged.sort(key=lambda pair: sort_key(pair[0].settings))
         if any(facts.stopped for facts in searches):
             return judged  # The others are from a round that has not ended.

@@ -3,25 +3,82 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from minrank.config.build import checked_task
 from minrank.config.catalog import Settings
 from minrank.config.complete import Hashes, complete
-from minrank.errors import MinrankError
+from minrank.config.run_settings import RunSettings
+from minrank.errors import MinrankError, UnsupportedRank
+from minrank.launch.plan import meta_model
 from minrank.models.backbone import Backbone
+from minrank.models.base import Model
 from minrank.prediction.api import predict_task
 from minrank.search.bracket import Bracket
-from minrank.search.course import Changes, Course, Rounds, Trial
 from minrank.search.descent import bracket_rounds, descend, make_safe, next_size_from_scratch
 from minrank.search.keys import Method, Search
-from minrank.search.ladder import Ladder
+from minrank.search.ladder import Ladder, tune
 from minrank.search.results import question_asked, question_of
-from minrank.search.sizes import Sizes
-from minrank.search.tuning import tune
+from minrank.search.study import Changes, Rounds, Study, Trial
+from minrank.signature import Signature
 from minrank.tasks.base import Task
-from minrank.verdicts.search import SearchFacts
+from minrank.verdicts.evidence import SearchFacts
 from minrank.verdicts.verdict import Verdict
+
+_LARGEST_RANK, _LARGEST_REFERENCE = 256, 64
+_LARGEST = {"model.heads": 16, "model.layers": 8, "model.width": 256}
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The values of `key` that a model can take. `changes` set other keys of the model."""
+
+    spec: RunSettings
+    signature: Signature
+    key: str
+    has_reference: bool
+    """Whether the largest size is trained many times, and so must be affordable."""
+
+    @cached_property
+    def smallest_model(self) -> Model:
+        for size in range(1, 16 * _LARGEST_RANK if self.key == "rank" else _LARGEST_RANK):
+            if model := self._model(size, ()):
+                return model
+        return meta_model(self.spec, self.signature)
+
+    def between(self, proven: int | None, most: int | None, changes: Changes = ()) -> list[int]:
+        """Return them from a proven lower bound up to `most`, which by default suits the model."""
+        least = proven or 1
+        most = most or self._largest(least, changes)
+        if sizes := [size for size in range(least, most + 1) if self._model(size, changes)]:
+            return sizes
+        why = f"a proof excludes those under {least}" if least > most else "the model takes none"
+        raise MinrankError(
+            f"No {self.key} up to {most} is left to try: {why}. Raise find.max_rank."
+        )
+
+    def _largest(self, least: int, changes: Changes) -> int:
+        model = self.smallest_model
+        if self.key == "model.window":
+            return self.signature.seq_len
+        if self.key == "model.value_size":
+            return model.encoder.size if isinstance(model, Backbone) else _LARGEST_RANK
+        if self.key != "rank":
+            return _LARGEST[self.key]
+        full_rank = (self._model(model.rank, changes) or model).full_rank
+        usual = _LARGEST_REFERENCE if self.has_reference else _LARGEST_RANK
+        return full_rank or max(usual, 2 * least)
+
+    def _model(self, size: int, changes: Changes) -> Model | None:
+        """Return the model without its weights, or None if it cannot take this size."""
+        given = {key.removeprefix("model."): value for key, value in ((self.key, size), *changes)}
+        rank = given.pop("rank", self.spec.rank)
+        model = replace(self.spec.model, arguments=self.spec.model.arguments | given)
+        with suppress(UnsupportedRank if self.key == "rank" else MinrankError):
+            return meta_model(replace(self.spec, rank=rank, model=model), self.signature)
+        return None
+
 
 # Past this width, or these sequences, a prediction takes longer than the runs that it would save.
 _WIDEST_PREDICTED, _MOST_PREDICTED = 32, 50_000
@@ -57,27 +114,26 @@ class SearchState:
         if (
             point.get("trainer.validation") is None
             and not self.spec.trainer.validation
-            and _needs_second_part(task)
+            and _needs_validation_set(task)
         ):
             self.point = point | {"trainer.validation": _VALIDATION}
             self.spec = complete(self.point, hashes)
-        self.three_parts = self.spec.trainer.validation is not None
-        self.compares = self.relative and self.three_parts
-        self.confirms = not self.three_parts and not self.relative and task.draws_fresh
+        self.validates = self.spec.trainer.validation is not None
+        self.confirms = not self.validates and not self.relative and task.draws_fresh
 
-        self.sizes = Sizes(self.spec, self.signature, self.key, has_reference=self.compares)
+        self.sizes = Sizes(self.spec, self.signature, self.key, has_reference=self.relative)
         self.model = self.sizes.smallest_model
         bound = task.bound(self.model.traits) if self.key == "rank" else None
         self.proven = bound.lower_bound if bound else None
         self.constructed = bound.constructed_rank if bound else None
         self.predicted = search.predicted_rank or self._predict(task)
         # Our prediction for a file has seen all of it, and so must not choose what is tried.
-        self.guess = search.predicted_rank if self.three_parts else self.predicted
+        self.guess = search.predicted_rank if self.validates else self.predicted
         self.question = question_of(self.spec.flat, self.key)
         before = [facts.method for facts in earlier if question_asked(facts) == self.question]
         self.method, self.why_bracket = self._method(before)
-        seeds = _SEEDS_FOR_INTERVALS if self.compares else _SEEDS
-        self.course = Course(size_key=self.key, sizes=self._sizes(()), seeds=search.seeds or seeds)
+        seeds = _SEEDS_FOR_INTERVALS if self.relative else _SEEDS
+        self.study = Study(size_key=self.key, sizes=self._sizes(()), seeds=search.seeds or seeds)
         self.ladder: Ladder | None = None
         self.tuned: Settings = {}
         self._rounds = self._choose_rounds()
@@ -86,9 +142,7 @@ class SearchState:
 
     def next(self) -> list[Trial]:
         """Return the trials that the search waits for, or none if it is over."""
-        while not (
-            missing := [t for t in dict.fromkeys(self._wanted) if t not in self.course.runs]
-        ):
+        while not (missing := [t for t in dict.fromkeys(self._wanted) if t not in self.study.runs]):
             if (trials := next(self._rounds, None)) is None:
                 return []
             self._wanted = trials
@@ -98,17 +152,17 @@ class SearchState:
         """Return trials that show where training from scratch works, given the finished verdict.
 
         Users will train from scratch, and the test part may have moved the answer to a size that
-        was only ever cut from a larger model.
+        was only ever truncated from a larger model.
         """
-        size = next_size_from_scratch(verdict, self.course.sizes)
+        size = next_size_from_scratch(verdict, self.study.sizes)
         like = self.ladder.reference if self.ladder else Trial(0, 0)
         trials = (
-            [replace(like, rank=size, seed=seed) for seed in range(self.course.seeds)]
+            [replace(like, rank=size, seed=seed) for seed in range(self.study.seeds)]
             if size
             else []
         )
-        trials = [trial for trial in trials if trial not in self.course.runs]
-        if self.course.spent(trials) > self.search.max_runs:
+        trials = [trial for trial in trials if trial not in self.study.runs]
+        if self.study.spent(trials) > self.search.max_runs:
             return []
         self._from_scratch += trials
         return trials
@@ -125,10 +179,10 @@ class SearchState:
         return self.point | own | dict(trial.changes)
 
     def facts(self, stopped: str | None) -> SearchFacts:
-        runs = self.course.runs
+        runs = self.study.runs
         later = [trial for trial in self._from_scratch if trial in runs]
         judged, controls = [trial for trial in runs if trial not in later], []
-        if self.compares:
+        if self.relative:
             judged = self.ladder.judged() if self.ladder else []
             controls = self.ladder.controls() if self.ladder else []
         return SearchFacts(
@@ -138,48 +192,47 @@ class SearchState:
                 run.run_id for t, run in runs.items() if t not in judged + controls + later
             ],
             scratch_ids=[runs[trial].run_id for trial in later],
-            ranks=list(self.course.sizes),
+            ranks=list(self.study.sizes),
             full_rank=self.model.full_rank if self.key == "rank" else None,
             predicted_rank=self.predicted,
             stopped=stopped,
             settings=self.spec.flat,
             size_key=self.key,
             method=self.method,
-            compares=self.compares,
+            compares=self.relative,
             tuned=self.tuned,
         )
 
     def _choose_rounds(self) -> Rounds:
-        if self.compares:
+        if self.relative:
             yield from self._tune_and_compare()
             return
-        course = self.course
+        study = self.study
         bracket = Bracket(
-            ranks=course.sizes,
+            ranks=study.sizes,
             start=self._start(),
-            seeds=course.seeds,
+            seeds=study.seeds,
             guessed=bool(self.guess),
-            relative=self.relative,
         )
         if self.method == "descent":
-            yield from descend(course, self.guess, bracket)
+            yield from descend(study, self.guess, bracket)
         else:
-            yield from bracket_rounds(course, bracket)
-        if self.confirms or self.three_parts:
-            yield from make_safe(course, cuts=self.method == "descent")
+            yield from bracket_rounds(study, bracket)
+        if self.confirms or self.validates:
+            yield from make_safe(study, truncates=self.method == "descent")
 
     def _tune_and_compare(self) -> Rounds:
         choices, tune_rate = self._untuned(), self.point.get("optimizer.lr") is None
-        reference = yield from tune(self.course, choices, tune_rate, lambda c: self._sizes(c)[-1])
+        reference = yield from tune(self.study, choices, tune_rate, lambda c: self._sizes(c)[-1])
         chosen = self.settings(reference)
         self.tuned = {key: chosen.get(key) for key in choices}
         if tune_rate:
             self.tuned["optimizer.lr"] = chosen["optimizer.lr"]
-        self.course.sizes = self._sizes(reference.changes)
+        self.study.sizes = self._sizes(reference.changes)
         self.ladder = Ladder(
-            course=self.course,
+            study=self.study,
             reference=reference,
-            cuts=self.method == "descent",
+            truncates=self.method == "descent",
             has_control=isinstance(self.model, Backbone)
             and self.spec.flat.get("model.attention", False) is None,
             most_runs=self.search.max_runs,
@@ -208,11 +261,9 @@ class SearchState:
         """Return the method, and why it cannot be a descent if it cannot."""
         obstacle = None
         if self.key != "rank":
-            obstacle = f"only the rank can be cut, and not {self.key}"
+            obstacle = f"only the rank can be truncated, and not {self.key}"
         elif not (isinstance(self.model, Backbone) and self.model.can_cut):
-            obstacle = f"model={self.spec.model.name} offers no cut with these settings"
-        elif self.relative and not self.three_parts:
-            obstacle = "with no target, a descent needs three parts of data (trainer.validation)"
+            obstacle = f"model={self.spec.model.name} cannot be truncated with these settings"
         if obstacle and self.search.method == "descent":
             raise MinrankError(f"find.method=descent cannot be used: {obstacle}. Use bracket.")
         if self.search.method:
@@ -236,18 +287,13 @@ class SearchState:
         return self.sizes.between(self.proven, self.search.max_rank, changes)
 
     def _start(self) -> list[int]:
-        sizes, at_least = self.course.sizes, self.course.at_least
+        sizes, at_least = self.study.sizes, self.study.at_least
         if self.guess:
-            index = sizes.index(at_least(self.guess))
-            # With no target nothing stops early, so a wrong guess is best caught by quick runs.
-            start = [*sizes[max(index - 1, 0) : index + 1]] if self.relative else [sizes[index]]
-        else:
-            start = [sizes[0], at_least(self.constructed or 4 * sizes[0])]
-        # The full-rank reference shows how low the loss can go.
-        return [*start, sizes[-1]] if self.relative else start
+            return [at_least(self.guess)]
+        return [sizes[0], at_least(self.constructed or 4 * sizes[0])]
 
 
-def _needs_second_part(task: Task) -> bool:
+def _needs_validation_set(task: Task) -> bool:
     """Whether the held-out data are a sample that must be kept from the search's choices."""
     if task.draws_fresh and task.criterion.target is not None:
         return False

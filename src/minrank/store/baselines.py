@@ -12,7 +12,7 @@ from minrank.store.files import DamagedFile, read_json, write_json
 from minrank.store.out import OutFolder
 
 Fits = dict[str, dict[str, float]]
-"""For `constant` and `linear`: the metric on the `second` and `third` part, and the test `loss`."""
+"""For `constant` and `linear`: the metric on the `validation` and `test` part, and the test `loss`."""
 
 _FITS = TypeAdapter(Fits)
 

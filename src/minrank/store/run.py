@@ -43,11 +43,12 @@ from minrank.store.owned import set_aside
 Status = Literal["ok", "diverged", "failed"]
 History = list[dict[str, float]]
 Scores = dict[str, NDArray[np.float64]]
-"""For the `second` and `third` part of the data, a number for each sequence, whose mean is the metric."""
+"""For the `validation` and `test` part of the data, a number for each sequence, whose mean is the metric."""
 
 OVERFITTED = "stopped early: overfitting"
 """The `cause` of a run that was stopped for that."""
 
+_FORMAT_2_PARTS = {"second": "validation", "third": "test"}
 _ROUNDING = 1e-4
 _Dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -251,7 +252,9 @@ class RunFolder:
         try:
             with safe_open(self.scores, "numpy") as file:
                 check_format(self.scores, {"format": int((file.metadata() or {})["format"])})
-                return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                return {
+                    _FORMAT_2_PARTS.get(name, name): file.get_tensor(name) for name in file.keys()
+                }  # noqa: SIM118
         except (OSError, SafetensorError, *WRONG_CONTENTS) as error:
             raise DamagedFile(self.scores, first_line(error)) from error
 

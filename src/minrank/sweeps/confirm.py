@@ -37,7 +37,7 @@ def confirm(folder: OutFolder, run_ids: Iterable[str]) -> None:
             model = load_trained(files.checkpoint).model
             with at_most_threads(1):
                 files.write_scores(
-                    score(model, task, narrowed(fresh, model, task), _CPU, "third")[1]
+                    score(model, task, narrowed(fresh, model, task), _CPU, "test")[1]
                 )
 
 
@@ -47,7 +47,7 @@ def score_again(folder: OutFolder, specs: Iterable[RunSettings]) -> None:
         files = folder.run(spec.run_id)
         run = files.read_result_alone()
         stored = files.read_scores() if run and run.validation else None
-        if run is None or stored is None or "third_groups" in stored:
+        if run is None or stored is None or "test_groups" in stored:
             continue
         task = build_task(spec.task)
         if not stored or "group" in task.splits[1]:

@@ -91,8 +91,7 @@ class Judging:
                 evidence, choice = tuned(evidence, self.comparison.tune)
                 said.append(choice)
             evidence = self.with_baselines(evidence)
-            verdict = judge(evidence, json.loads(group))
-            judged.append((verdict.saying([*verdict.statements, *said]), evidence))
+            judged.append((judge(evidence, json.loads(group)).adding(*said), evidence))
         return judged
 
     def frontiers(self, judged: Judged) -> list[Frontier]:

@@ -96,7 +96,7 @@ def fit_baselines(task: Task, validation_share: float | None) -> Fits:
             found[-1]["loss"],
         ]
         if all(map(math.isfinite, values)):
-            fits[name] = dict(zip(("second", "third", "loss"), values, strict=True))
+            fits[name] = dict(zip(("validation", "test", "loss"), values, strict=True))
     return fits
 
 

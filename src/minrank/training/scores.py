@@ -24,8 +24,8 @@ def score_parts(
 ) -> tuple[dict[str, float], dict[str, float], Scores]:
     """Return the metrics on the validation part and on the test part, and the scores to store."""
     assert parts.test is not None
-    validation, scores = score(model, task, parts.validation, device, "second")
-    test, test_scores = score(model, task, parts.test, device, "third")
+    validation, scores = score(model, task, parts.validation, device, "validation")
+    test, test_scores = score(model, task, parts.test, device, "test")
     missing = _SEEN_SEQUENCES - len(parts.validation["x"]) - len(parts.test["x"])
     # A lone training sequence says nothing of the spread of a group's mean.
     if missing > 1 and "group" not in parts.test and parts.train.keys() == parts.test.keys():

@@ -6,10 +6,11 @@ from typing import Literal
 
 from minrank.store.run import Run
 from minrank.verdicts import statements as says
-from minrank.verdicts.calls import call_against, reference_runs
 from minrank.verdicts.evidence import Evidence, Part
+from minrank.verdicts.intervals import student_margin
+from minrank.verdicts.rules import against_reference, reference_runs
 
-LEAST_EXPLAINED = 0.05
+_LEAST_EXPLAINED = 0.05
 """A model that removes less of a constant guess's loss has learned nothing."""
 
 _MOST_GAIN_FORGONE, _MOST_TIMES_THE_ERROR = 0.25, 1.5
@@ -27,22 +28,42 @@ def mean_loss(runs: list[Run]) -> float | None:
 
 
 def control_runs(evidence: Evidence) -> list[Run]:
-    """Return the seeds without attention, trained in the way that did best on the validation part."""
+    """Return the seeds without attention, trained in the way that did best on the validation set."""
     controls = replace(evidence, runs=evidence.controls)
     return reference_runs(controls) if controls.by_size else []
 
 
-def outdone(evidence: Evidence, part: Part) -> Literal["linear", "no_attention"] | None:
-    """Return the baseline that does so much better than the reference that no size can be called."""
+def weak_reference(evidence: Evidence, part: Part) -> says.WeakReference | None:
+    """Say if a baseline does so much better than the reference that no size can be judged."""
     reference, controls = reference_runs(evidence), control_runs(evidence)
     if _far_worse_than_linear(evidence, reference, part):
-        return "linear"
+        return says.WeakReference(baseline="linear", size=max(evidence.by_size))
     if controls and (
         _far_worse(evidence, reference, evidence.mean(controls, part), part)
-        or (_have_intervals(evidence) and call_against(evidence, reference, controls, part).misses)
+        or (
+            _have_intervals(evidence)
+            and against_reference(evidence, reference, controls, part).misses
+        )
     ):
-        return "no_attention"
+        return says.WeakReference(baseline="no_attention", size=max(evidence.by_size))
     return None
+
+
+def nothing_learned(evidence: Evidence) -> says.NothingLearned | None:
+    sample = evidence.sample(evidence.best(evidence.usable_runs), "test")
+    if (gain := explained(evidence, sample.estimate)) is None:
+        return None
+    lead = (_constant_metric(evidence, "test") or 0) - sample.estimate
+    if gain.fraction < _LEAST_EXPLAINED or lead <= student_margin(sample):
+        return says.NothingLearned(explained=gain, by_chance=gain.fraction >= _LEAST_EXPLAINED)
+    return None
+
+
+def explained(evidence: Evidence, loss: float) -> says.Explained | None:
+    constant = _constant_metric(evidence, "test")
+    if evidence.criterion["maximize"] or not constant or constant < 0:
+        return None
+    return says.Explained(fraction=1 - loss / constant, of_variance=evidence.by_variance)
 
 
 def without_attention(evidence: Evidence) -> says.WithoutAttention | None:
@@ -50,34 +71,34 @@ def without_attention(evidence: Evidence) -> says.WithoutAttention | None:
     reference, controls = reference_runs(evidence), control_runs(evidence)
     if not controls:
         return None
-    value, lower, upper = evidence.mean(controls, "third"), None, None
+    value, lower, upper = evidence.mean(controls, "test"), None, None
     if _have_intervals(evidence):
-        call = call_against(evidence, controls, reference, "third")
-        as_well, worse = call.meets, call.misses
-        value, lower, upper = call.interval.estimate, call.interval.lower, call.interval.upper
+        result = against_reference(evidence, controls, reference, "test")
+        as_well, worse = result.meets, result.misses
+        value, lower, upper = result.interval.estimate, result.interval.lower, result.interval.upper
     else:
-        as_well = evidence.sign * (value - evidence.mean(reference, "third")) <= evidence.slack
+        as_well = evidence.sign * (value - evidence.mean(reference, "test")) <= evidence.slack
         worse = not as_well
     outcome: Literal["as well", "worse", "undecided", "too weak"] = "undecided"
     if as_well or worse:
         outcome = "as well" if as_well else "worse"
     better = controls if as_well else reference
     # With no linear fit, nothing vouches for a control that a failed reference makes look good.
-    unchecked = "linear" not in evidence.fits and outdone(evidence, "third")
-    if unchecked or _far_worse_than_linear(evidence, better, "third"):
+    unchecked = "linear" not in evidence.fits and weak_reference(evidence, "test")
+    if unchecked or _far_worse_than_linear(evidence, better, "test"):
         outcome = "too weak"
     return says.WithoutAttention(value=value, lower=lower, upper=upper, outcome=outcome)
 
 
-def constant_metric(evidence: Evidence, part: Part) -> float | None:
-    """The task's own figure for the test part comes first, since its tolerance is a share of that."""
+def _constant_metric(evidence: Evidence, part: Part) -> float | None:
+    """The task's own figure for the test set comes first, since its tolerance is a fraction of that."""
     stated: float | None = evidence.criterion["baseline"]
     fitted = evidence.fits.get("constant", {}).get(part)
-    return (stated or fitted) if part == "third" else (fitted or stated)
+    return (stated or fitted) if part == "test" else (fitted or stated)
 
 
 def _have_intervals(evidence: Evidence) -> bool:
-    return replace(evidence, runs=[*evidence.runs, *evidence.controls]).has_three_parts
+    return replace(evidence, runs=[*evidence.runs, *evidence.controls]).has_test_set
 
 
 def _far_worse_than_linear(evidence: Evidence, runs: list[Run], part: Part) -> bool:
@@ -90,12 +111,12 @@ def _far_worse(evidence: Evidence, runs: list[Run], rival: float, part: Part) ->
 
     A cross-entropy is a logarithm already, so only other losses are compared by their ratio.
     """
-    constant, value = constant_metric(evidence, part), evidence.mean(runs, part)
+    constant, value = _constant_metric(evidence, part), evidence.mean(runs, part)
     gap = evidence.sign * (value - rival)
     if constant is None or gap <= evidence.slack:
         return False
     gain = evidence.sign * (constant - rival)
     is_error = evidence.sign > 0 and (runs[0].signature or {}).get("outputs") == "vectors"
-    return gain > LEAST_EXPLAINED * abs(constant) and (
+    return gain > _LEAST_EXPLAINED * abs(constant) and (
         gap > _MOST_GAIN_FORGONE * gain or (is_error and value > _MOST_TIMES_THE_ERROR * rival > 0)
     )

@@ -9,17 +9,15 @@ from typing import Any, Literal
 
 from minrank.config.catalog import Settings
 from minrank.config.run_settings import CODE, TASK_SIZES
-from minrank.config.schema import show
 from minrank.errors import MinrankError, did_you_mean
 from minrank.store.run import Run
 from minrank.store.sharing import for_sharing
 from minrank.verdicts import statements as says
-from minrank.verdicts.calls import frontier
 from minrank.verdicts.evidence import Evidence
 from minrank.verdicts.judge import judge
 from minrank.verdicts.labels import Labels, describe
+from minrank.verdicts.rules import frontier
 from minrank.verdicts.verdict import Verdict
-from minrank.verdicts.wording import Line
 
 Axis = Literal["parameters", "state_size"]
 
@@ -55,24 +53,7 @@ class Design:
     low: float
     high: float
     on_frontier: bool
-    """Whether it did better than every design that is no larger, on the data that choose."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class FrontierVerdict(Verdict):
-    differences: dict[str, dict[str, list[Any]]]
-    """For each key that was not swept and yet differs between the models, each model's values."""
-
-    def lines(self) -> list[Line]:
-        each = []
-        for key, by_model in self.differences.items():
-            alike = defaultdict(list)
-            for model, values in by_model.items():
-                alike[",".join(map(show, values))].append(model)
-            told = (f"{value} for {' and '.join(models)}" for value, models in alike.items())
-            each.append(f"{key} is {', '.join(told)}")
-        text = f"{'; '.join(each)}. Set a key to give all models one value."
-        return super().lines() + ([Line("Built differently:", text)] if each else [])
+    """Whether it did better than every design that is no larger, on the validation set."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,13 +70,13 @@ def is_task_key(key: str) -> bool:
 
 
 def tuned(evidence: Evidence, key: str) -> tuple[Evidence, says.Tuned]:
-    """Keep, at each size, the runs with the value of `key` that did best on the second part."""
+    """Keep, at each size, the runs with the value of `key` that did best on the validation set."""
     target = evidence.criterion["target"]
 
     def badness(runs: list[Run]) -> tuple[bool, int, float]:
-        best = evidence.value(evidence.best(runs), "second")
+        best = evidence.value(evidence.best(runs), "validation")
         solved = target is not None and evidence.sign * (best - target) <= 0
-        return not solved, -len(runs), evidence.sign * evidence.mean(runs, "second")
+        return not solved, -len(runs), evidence.sign * evidence.mean(runs, "validation")
 
     values: dict[int, Any] = {
         size: min(replace(evidence, effort=[key]).recipes(runs), key=badness)[0].settings.get(key)
@@ -141,7 +122,9 @@ def _frontier(
     )
 
     def loss(runs: list[Run]) -> float:
-        return everything.sign * statistics.median(everything.value(run, "second") for run in runs)
+        return everything.sign * statistics.median(
+            everything.value(run, "validation") for run in runs
+        )
 
     best_at: dict[int, tuple[Settings, list[Run]]] = {}
     for settings, runs, _ in sorted(models, key=lambda model: loss(model[1])):
@@ -163,12 +146,11 @@ def _frontier(
     # With no target, the largest design on the frontier is the best, and so the reference.
     on_frontier = replace(everything, runs=[run for _, runs in kept.values() for run in runs])
     verdict = judge(with_baselines(on_frontier), task)
-    said = list(verdict.statements)
-    if len(kept) == 1 and verdict.relative:
-        said = []
+    said = [] if len(kept) == 1 and verdict.relative else list(verdict.statements)
     names = {size: describe(settings) for size, (settings, _) in kept.items()}
     said.append(says.OnFrontier(designs=names, answer=verdict.smallest_solving_rank))
-    verdict = FrontierVerdict(**vars(verdict), differences=_differences(models))
+    if differences := _differences(models):
+        said.append(says.BuiltDifferently(values=differences))
     return Frontier(designs=sorted(designs, key=lambda d: d.size), verdict=verdict.saying(said))
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import statistics
+import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,17 +12,53 @@ from typing import Any, Literal
 
 import numpy as np
 
+from minrank.config.catalog import Settings
 from minrank.store.baselines import Fits
 from minrank.store.run import Run, Scores
 from minrank.verdicts.intervals import Sample, Values, weighted_sum
 
-Part = Literal["second", "third"]
+Part = Literal["validation", "test"]
 """The data that choices are made on, and the data that verdicts come from."""
 
 COUNTED_SIZES = ("parameters", "state_size")
 """Sizes that are counted on the built model. Any other is a key of its settings."""
 
+EFFORT = ("optimizer.lr", "trainer.max_steps", "trainer.start_from")
+"""The keys that a search varies on its way to one verdict."""
+
 _NO_CRITERION: dict[str, Any] = {"metric": "loss", "target": None, "maximize": False}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchFacts:
+    """What a verdict needs to know of a search, beyond its runs. search.json holds a list of these."""
+
+    run_ids: list[str]
+    """The runs that are judged."""
+    ranks: list[int]
+    """The sizes that it could try."""
+    full_rank: int | None
+    predicted_rank: int | None
+    stopped: str | None
+    """Why it has not come to its end."""
+    settings: Settings | None = None
+    """The run that it started from."""
+    size_key: str = "rank"
+    method: Literal["descent", "bracket"] = "bracket"
+    compares: bool = False
+    """Whether it compares sizes with a reference, at equal effort."""
+    control_ids: list[str] = field(default_factory=list)
+    """The reference's runs with attention switched off."""
+    unjudged_ids: list[str] = field(default_factory=list)
+    """Runs that lost in tuning, and those that only an earlier search in this folder asked for."""
+    scratch_ids: list[str] = field(default_factory=list)
+    """Runs from scratch that were added once the answer was known. They do not change it."""
+    tuned: Settings = field(default_factory=dict)
+    """The value that tuning chose, for each key that it tried."""
+
+    @property
+    def all_ids(self) -> list[str]:
+        return self.run_ids + self.control_ids + self.unjudged_ids + self.scratch_ids
 
 
 @dataclass(frozen=True)
@@ -38,6 +75,24 @@ class Evidence:
     """The reference's runs with attention switched off."""
     fits: Fits = field(default_factory=dict)
     """The baselines that need no training run."""
+    search: SearchFacts | None = None
+    later_runs: Sequence[Run] = ()
+    """Those of the search's `scratch_ids`."""
+
+    @classmethod
+    def of_search(
+        cls, facts: SearchFacts, runs: Sequence[Run], scores: Mapping[str, Scores]
+    ) -> "Evidence":
+        apart = {*facts.control_ids, *facts.unjudged_ids, *facts.scratch_ids}
+        return cls(
+            runs=[run for run in runs if run.run_id not in apart] or runs,
+            scores=scores,
+            size_key=facts.size_key,
+            effort=EFFORT,
+            controls=[run for run in runs if run.run_id in facts.control_ids],
+            search=facts,
+            later_runs=[run for run in runs if run.run_id in facts.scratch_ids],
+        )
 
     @cached_property
     def criterion(self) -> dict[str, Any]:
@@ -58,7 +113,7 @@ class Evidence:
 
     @property
     def by_variance(self) -> bool:
-        """Whether the tolerance is a share of the targets' variance."""
+        """Whether the tolerance is a fraction of the targets' variance."""
         return bool(self.criterion["baseline"]) and not self.criterion["absolute"]
 
     @property
@@ -72,9 +127,16 @@ class Evidence:
             return int(getattr(run, self.size_key))
         return int(run.settings[self.size_key])
 
+    def possible_sizes(self, start: int, stop: int = sys.maxsize) -> Sequence[int]:
+        """A search knows which sizes its model can take. A count takes only those that were built."""
+        if self.search or self.size_key in COUNTED_SIZES:
+            sizes = self.search.ranks if self.search else self.by_size
+            return [size for size in sizes if start <= size < stop]
+        return range(start, stop)
+
     @cached_property
     def by_size(self) -> dict[int, list[Run]]:
-        """The sound runs, from the smallest size up. Failed and diverged ones show nothing."""
+        """The usable runs, from the smallest size up. Failed and diverged ones show nothing."""
         found = defaultdict(list)
         for run in self.runs:
             value = run.metrics.get(self.metric)
@@ -83,32 +145,36 @@ class Evidence:
         return dict(sorted(found.items()))
 
     @cached_property
-    def has_three_parts(self) -> bool:
-        """Whether every run was measured on the same data, on which nothing was chosen."""
-        sound = [run for runs in self.by_size.values() for run in runs]
-        if not all(run.validation or self._stored(run, "third") is not None for run in sound):
-            return False
-        sizes = {len(own) for run in sound if (own := self._stored(run, "third")) is not None}
-        return bool(sound) and len(sizes) <= 1
+    def usable_runs(self) -> list[Run]:
+        return [run for runs in self.by_size.values() for run in runs]
 
-    def value(self, run: Run, part: Part = "third") -> float:
-        """Return a sound run's metric. With only two parts, both stand for the held-out data."""
-        if part == "third" and not run.validation and self.has_three_parts:
-            return float(self.scores[run.run_id]["third"].mean())
-        value = (run.metrics if part == "third" else run.choosing_metrics).get(self.metric)
+    @cached_property
+    def has_test_set(self) -> bool:
+        """Whether every run was measured on the same data, on which nothing was chosen."""
+        runs = self.usable_runs
+        if not all(run.validation or self._stored(run, "test") is not None for run in runs):
+            return False
+        sizes = {len(own) for run in runs if (own := self._stored(run, "test")) is not None}
+        return bool(runs) and len(sizes) <= 1
+
+    def value(self, run: Run, part: Part = "test") -> float:
+        """Return a usable run's metric. With no test set, both parts stand for the held-out data."""
+        if part == "test" and not run.validation and self.has_test_set:
+            return float(self.scores[run.run_id]["test"].mean())
+        value = (run.metrics if part == "test" else run.choosing_metrics).get(self.metric)
         return self.sign * math.inf if value is None else value
 
     def mean(self, runs: Sequence[Run], part: Part) -> float:
         return statistics.fmean(self.value(run, part) for run in runs)
 
     def best(self, runs: Sequence[Run]) -> Run:
-        """Choose one model, on the second part."""
-        return min(runs, key=lambda run: self.sign * self.value(run, "second"))
+        """Choose one model, on the validation set."""
+        return min(runs, key=lambda run: self.sign * self.value(run, "validation"))
 
     def sample(self, run: Run, part: Part) -> Sample:
         """Return the run's loss, which is its metric times `sign`."""
         own = self._sample(run, part)
-        others = [self._sample(run, "second").deviations] if part == "third" else []
+        others = [self._sample(run, "validation").deviations] if part == "test" else []
         if (training := self._stored(run, "training")) is not None:
             others.append(training - training.mean())
         elsewhere = np.concatenate([np.zeros(0), *others])
@@ -128,13 +194,13 @@ class Evidence:
         groups = defaultdict(list)
         for run in runs:
             effort = [run.settings.get(key) for key in self.effort if key != "trainer.start_from"]
-            groups[json.dumps([is_fresh(run), *effort])].append(run)
+            groups[json.dumps([is_from_scratch(run), *effort])].append(run)
         return list(groups.values())
 
     def _stored(self, run: Run, name: str) -> Values | None:
         return self.scores.get(run.run_id, {}).get(name)
 
 
-def is_fresh(run: Run) -> bool:
+def is_from_scratch(run: Run) -> bool:
     """Whether the run started from scratch, and not from another run's model."""
     return not run.settings.get("trainer.start_from")

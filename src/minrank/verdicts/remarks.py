@@ -1,62 +1,115 @@
-"""What a reader of a verdict with intervals should also know."""
+"""What a verdict cautions of, and what it advises to run next."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from minrank.store.run import OVERFITTED, Run
 from minrank.verdicts import statements as says
-from minrank.verdicts.calls import Calls
 from minrank.verdicts.evidence import Evidence
-from minrank.verdicts.intervals import Interval
+from minrank.verdicts.intervals import Interval, Noise
+from minrank.verdicts.rules import SizeResults
+from minrank.verdicts.verdict import Verdict
 
-_MOST_TIMES_MORE = 100
-_OVERFIT = 0.05
-
-
-def remarks(evidence: Evidence, calls: Calls) -> list[says.Statement]:
-    said: list[says.Statement] = []
-    if calls.undecided:
-        size = calls.undecided[-1]
-        call = calls.by_size[size]
-        tested = evidence.sample(call.runs[0], "third")
-        if math.isinf(call.interval.upper - call.interval.lower):
-            said.append(says.TooFewGroups(groups=tested.groups, sequences=tested.sequences))
-        else:
-            said += _narrowing(size, call.interval, calls.target)
-    if evidence.is_relative and any(len(call.runs) == 1 for call in calls.by_size.values()):
-        said.append(says.OneSeed())
-    return said + model_remarks(evidence)
+_MOST_TIMES_MORE, _MOST_SIZES_ADVISED = 100, 3
+_OVERFIT, _LEVELLED_OFF = 0.05, 0.05
 
 
-def model_remarks(evidence: Evidence) -> list[says.Statement]:
-    """Return what is amiss with the largest model, which may matter more than its size."""
-    largest = max(evidence.by_size)
-    runs = [run for run in evidence.by_size[largest] if run.validation]
-    said: list[says.Statement] = [*_overfitting(largest, runs)]
-    if any(run.sees_order is False for run in runs):
-        said.append(says.OrderBlind())
-    return said
+def cautions(evidence: Evidence) -> Iterator[says.Statement]:
+    """Say what is amiss with the largest model, which may matter more than its size."""
+    largest = max(evidence.by_size, default=0)
+    runs = [run for run in evidence.by_size.get(largest, []) if run.validation]
+    yield from _overfitting(largest, runs)
+    tried_positions = evidence.search and "model.positions" in evidence.search.tuned
+    if any(run.sees_order is False for run in runs) and not tried_positions:
+        yield says.OrderBlind()
 
 
-def _narrowing(size: int, interval: Interval, target: float) -> list[says.Narrowing]:
-    """A margin's square falls as one over its count. Ask for more of the noisier source, if that will do."""
-    gap = target - interval.estimate
-    squares = sorted(
-        (((noise.above if gap >= 0 else noise.below) ** 2, noise) for noise in interval.noises),
-        key=lambda pair: -pair[0],
+def _overfitting(size: int, runs: Sequence[Run]) -> Iterator[says.Overfits]:
+    longest = max((run.settings["trainer.max_steps"] for run in runs), default=0)
+    full = [run for run in runs if run.settings["trainer.max_steps"] == longest]
+    worse = [run for run in full if run.cause == OVERFITTED or _ends_worse(run)]
+    if 2 * len(worse) > len(full):
+        best_step = sorted(run.best_step or 0 for run in worse)[len(worse) // 2]
+        yield says.Overfits(size=size, runs=len(worse), best_step=best_step, steps=longest)
+
+
+def _ends_worse(run: Run) -> bool:
+    best, last = (run.choosing_metrics.get(key) for key in ("loss", "last_loss"))
+    return best is not None and last is not None and last > (1 + _OVERFIT) * best
+
+
+def next_steps(
+    verdict: Verdict, evidence: Evidence, results: SizeResults
+) -> Iterator[says.Statement]:
+    search, largest = evidence.search, max(results.by_size)
+    if search and search.stopped:
+        return
+    compares = evidence.is_relative and evidence.has_test_set
+    if compares and any(len(own.runs) == 1 for own in results.by_size.values()):
+        yield says.OneSeed()
+    is_full = bool(search and search.full_rank and largest >= search.full_rank)
+    if results.too_small == largest and (is_full or _has_levelled_off(results)):
+        yield says.LookElsewhere(because="full" if is_full else "levelled off")
+    elif results.undecided:
+        yield from _more_evidence(evidence, results)
+    elif (untried := verdict.untested_ranks) and not search:
+        stride = math.ceil(len(untried) / _MOST_SIZES_ADVISED)
+        yield says.TrySizes(sizes=untried[(stride - 1) // 2 :: stride])
+    elif not is_full and largest in (results.too_small, evidence.is_relative and results.enough):
+        yield says.TryLarger(largest=largest, in_search=bool(search))
+
+
+def _has_levelled_off(results: SizeResults) -> bool:
+    *smaller, largest = (
+        abs(r.interval.estimate - results.target) for r in results.by_size.values()
     )
+    return bool(smaller) and largest > (1 - _LEVELLED_OFF) * min(smaller)
+
+
+def doubt(results: SizeResults) -> Literal["sequences", "seeds", "runs"]:
+    """Return what there is too little of to decide the largest undecided size."""
+    if not results.undecided:
+        return "runs"
+    interval = results.by_size[results.undecided[-1]].interval
+    noises = _noisiest_first(interval, results.target)
+    return noises[0][1].source if interval.lower < results.target < interval.upper else "runs"
+
+
+def _noisiest_first(interval: Interval, target: float) -> list[tuple[float, Noise]]:
+    """Pair each source of error with the square of its margin on the target's side."""
+    is_above = target >= interval.estimate
+    squares = [((own.above if is_above else own.below) ** 2, own) for own in interval.noises]
+    return sorted(squares, key=lambda pair: -pair[0])
+
+
+def _more_evidence(evidence: Evidence, results: SizeResults) -> Iterator[says.Statement]:
+    """A margin's square falls as one over its count. Ask for more of the noisier source, if that will do."""
+    size = results.undecided[-1]
+    interval = results.by_size[size].interval
+    if math.isinf(interval.upper - interval.lower):
+        tested = evidence.sample(results.by_size[size].runs[0], "test")
+        yield says.MoreGroups(groups=tested.groups, sequences=tested.sequences)
+        return
+    allowed = (results.target - interval.estimate) ** 2
+    squares = _noisiest_first(interval, results.target)
     total, rest = (sum(square for square, _ in own) for own in (squares, squares[1:]))
-    if total <= gap**2 or math.isinf(total):
-        return []
-    times = total / gap**2 if gap else math.inf
-    if rest < gap**2 / 2:
-        squares, times = squares[:1], squares[0][0] / (gap**2 - rest)
+    if total <= allowed:
+        return
+    times = total / allowed if allowed else math.inf
+    if rest < allowed / 2:
+        squares, times = squares[:1], squares[0][0] / (allowed - rest)
     wanted = {
         noise.source: _rounded_up(noise.count * times)
         for _, noise in squares
         if times < _MOST_TIMES_MORE
     }
-    return [says.Narrowing(size=size, seeds=wanted.get("seeds"), sequences=wanted.get("sequences"))]
+    yield says.MoreEvidence(
+        size=size,
+        seeds=wanted.get("seeds"),
+        sequences=wanted.get("sequences"),
+        in_search=bool(evidence.search),
+    )
 
 
 def _rounded_up(count: float) -> int:
@@ -67,18 +120,3 @@ def _rounded_up(count: float) -> int:
     """
     unit = 10 ** max(0, math.floor(math.log10(count)) - 1)
     return int(unit * math.ceil(count / unit))
-
-
-def _overfitting(size: int, runs: Sequence[Run]) -> list[says.Overfits]:
-    longest = max((run.settings["trainer.max_steps"] for run in runs), default=0)
-    full = [run for run in runs if run.settings["trainer.max_steps"] == longest]
-    worse = [run for run in full if run.cause == OVERFITTED or _ends_worse(run)]
-    if 2 * len(worse) <= len(full):
-        return []
-    best_step = sorted(run.best_step or 0 for run in worse)[len(worse) // 2]
-    return [says.Overfits(size=size, runs=len(worse), best_step=best_step, steps=longest)]
-
-
-def _ends_worse(run: Run) -> bool:
-    best, last = (run.choosing_metrics.get(key) for key in ("loss", "last_loss"))
-    return best is not None and last is not None and last > (1 + _OVERFIT) * best

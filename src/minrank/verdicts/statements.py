@@ -1,7 +1,40 @@
-"""What a verdict can say. A `size` is a value of the key that the verdict is about, such as rank."""
+"""What a verdict can say, in the order in which it is said.
+
+A `size` is a value of the key that the verdict is about, such as the rank.
+"""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explained:
+    """The fraction of Y's variance, or else of a constant's loss, that a model removes."""
+
+    fraction: float
+    of_variance: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Effort:
+    """What was spent on a size that turned out too small."""
+
+    size: int
+    runs: int
+    learning_rates: int
+    steps: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reference:
+    """What sets the target where the task has none: the largest size or, with no test set, the best run."""
+
+    size: int
+    value: float
+    seeds: int
+    tolerance: float
+    of_variance: bool
+    explained: Explained | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,8 +43,21 @@ class Statement:
     """How it is known."""
 
 
+# The result.
+
+
 @dataclass(frozen=True, kw_only=True)
-class NoSoundRun(Statement):
+class Unfinished(Statement):
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionAddsNothing(Statement):
+    """Without attention, the reference is still within the tolerance."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoUsableRun(Statement):
     """Every run failed or diverged."""
 
 
@@ -23,146 +69,67 @@ class NothingToCompare(Statement):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Explained:
-    """The share of Y's variance, or else of a constant guess's loss, that the best run removes."""
-
-    share: float
-    of_variance: bool
+class NothingLearned(Statement):
+    explained: Explained
+    by_chance: bool
+    """Whether the gain would do, but the test set is too small to tell it from none."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class NothingLearned(Statement):
-    explained: Explained
-    by_chance: bool = False
-    """Whether the share would do, but the test sequences are too few to tell it from none."""
+class WeakReference(Statement):
+    """A baseline does so much better than the reference that there is no verdict."""
+
+    baseline: Literal["linear", "no_attention"]
+    size: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Unsolved(Statement):
+    largest: Effort
     best: float
     best_size: int
     target: float
-    largest_size: int
-    levelled_off: bool
 
 
 @dataclass(frozen=True, kw_only=True)
-class Relative:
-    """How the reference, or else the best run, set the target."""
-
-    value: float
-    """Its own loss."""
-    tolerance: float
-    of_variance: bool
-    is_largest: bool
-    """Whether the size that came within the tolerance is the largest tried."""
-    explained: Explained | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Solved(Statement):
-    size: int
-    solved: int
-    runs: int
-    short_size: int | None
-    untested: list[int]
-    broken: list[int]
-    """The untested sizes that had runs, all of which failed or diverged."""
-    any_steps: bool
-    relative: Relative | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class FellShort:
-    """What a search spent on a size that did not solve the task."""
-
-    size: int
-    runs: int
-    learning_rates: int
-    steps: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class SearchUnfinished(Statement):
-    reason: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class SearchUnsolved(Statement):
-    short: FellShort
-    ending: Literal["stopped", "full", "largest searched"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class SearchSolved(Statement):
-    size: int
-    solved: int
-    runs: int
-    short: FellShort | None
-    untested: int
-    relative: Relative | None
-    largest_size: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plausible(Statement):
-    """The answer from intervals: the smallest size that is enough lies from `low` to `enough`."""
-
-    low: int
+class Answer(Statement):
     enough: int | None
-    short: int | None
+    is_reference: bool
+    solved: tuple[int, int] | None
+    """With no intervals: how many runs of that size met the target, and how many there were."""
+    is_untrained: bool
     undecided: list[int]
-    effort: FellShort | None = None
+    doubt: Literal["sequences", "seeds", "runs"]
+    """What there is too little of to decide them."""
+    untried: list[int]
+    failed: list[int]
+    """The sizes whose runs all failed or diverged."""
+    too_small: Effort | None
+
+
+# The scores.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reference(Statement):
-    """The size that set the target, where the task has none."""
-
-    size: int
-    seeds: int
-    sequences: int
-    groups: int
-    relative: Relative
-
-
-@dataclass(frozen=True, kw_only=True)
-class Confirmed(Statement):
-    """The chosen model, on data that chose nothing."""
+class Score(Statement):
+    """The metric of the size that is enough."""
 
     size: int
     value: float
-    limit: float
     target: float
-    sequences: int
-    groups: int
+    reference: Reference | None
+    limit: float | None = None
+    """The 95% limit on the target's side, and the test set behind it. None with no intervals."""
+    sequences: int | None = None
+    groups: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Narrowing(Statement):
-    """About how many seeds and test sequences would decide a size. With neither, no number in reach."""
+class Baselines(Statement):
+    """Test losses, in the data's units."""
 
-    size: int
-    seeds: int | None
-    sequences: int | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class OneSeed(Statement):
-    """An interval covers the test sequences, but not the seeds."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Overfits(Statement):
-    size: int
-    runs: int
-    best_step: int
-    steps: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class OrderBlind(Statement):
-    """The model gives the same answers whatever the order of the positions."""
+    reference: float
+    losses: dict[str, float]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,47 +144,14 @@ class WithoutAttention(Statement):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outdone(Statement):
-    """A baseline does so much better than the reference that no size is called."""
+class Saves(Statement):
+    """The `parameters` and the `state_size` at the answer and at the largest size, where they differ."""
 
-    baseline: Literal["linear", "no_attention"]
-    size: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class Baselines(Statement):
-    """Test losses, in the data's units."""
-
-    reference: float
-    losses: dict[str, float]
+    largest_size: int
+    counts: dict[str, tuple[int, int]]
 
 
-@dataclass(frozen=True, kw_only=True)
-class TooFewGroups(Statement):
-    """The test sequences are too few, or too dependent, for an interval. None were stored if 0."""
-
-    groups: int
-    sequences: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class FromScratch(Statement):
-    starts: dict[int, tuple[int, int]]
-    """How many fresh starts met the target, of how many: at the answer, and if none did, above it."""
-    reached_by_cut: bool
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tuned(Statement):
-    """The value of a swept key that was chosen at each size."""
-
-    key: str
-    values: dict[int, Any]
-
-
-@dataclass(frozen=True, kw_only=True)
-class TunedReference(Statement):
-    values: dict[str, Any]
+# What else is known.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -228,8 +162,19 @@ class OnFrontier(Statement):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Checkpoint(Statement):
-    path: str
+class BuiltDifferently(Statement):
+    """For each key that was not swept and yet differs between compared models, each model's values."""
+
+    values: dict[str, dict[str, list[Any]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FromScratch(Statement):
+    runs: dict[int, tuple[int, int]]
+    """How many runs from scratch succeeded, of how many: at the answer, and if none did, above it."""
+    is_relative: bool
+    is_fine_tuned: bool
+    """Whether the verdict's checkpoint began as another run's model."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -256,3 +201,81 @@ class Constructed(Statement):
 class Predicted(Statement):
     basis = "predicted"
     size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuned(Statement):
+    """The value of a swept key that was chosen at each size."""
+
+    key: str
+    values: dict[int, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TunedReference(Statement):
+    values: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneSeed(Statement):
+    """The intervals cover the test set, but not the seeds."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overfits(Statement):
+    size: int
+    runs: int
+    best_step: int
+    steps: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class OrderBlind(Statement):
+    """The model gives the same answers whatever the order of the positions."""
+
+
+# What to do next.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrySizes(Statement):
+    sizes: list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TryLarger(Statement):
+    largest: int
+    in_search: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class LookElsewhere(Statement):
+    """A larger size will not help."""
+
+    because: Literal["full", "levelled off"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoreEvidence(Statement):
+    """About how many seeds and test sequences would decide a size. With neither, no number in reach."""
+
+    size: int
+    seeds: int | None
+    sequences: int | None
+    in_search: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoreGroups(Statement):
+    """The test sequences are too few, or too dependent, for an interval. None were stored if 0."""
+
+    groups: int
+    sequences: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint(Statement):
+    path: str
+
+
+ORDER = Statement.__subclasses__()

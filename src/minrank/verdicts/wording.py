@@ -1,19 +1,29 @@
 """The one place where a verdict's statements become text. Nothing reads that text back."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from minrank.config.schema import show
 from minrank.errors import counted
 from minrank.verdicts import statements as says
 from minrank.verdicts.intervals import FEWEST_GROUPS
 
-_DOUBTFUL_SHARE = 0.5
+STATES = {"enough": "enough", "short": "too small", "undecided": "undecided"}
+"""The words for a size's stored `state`."""
+
+_DOUBTFUL_FRACTION = 0.5
 _BASELINES = {
     "no_attention": "the same model without attention",
     "linear": "a linear fit",
     "constant": "a constant",
+}
+_DOUBTS = {
+    "sequences": "the test set is too small to tell",
+    "seeds": "the seeds are too few to tell",
+    "runs": "the runs so far do not settle it",
 }
 
 
@@ -48,45 +58,65 @@ def size_name(key: str) -> str:
 def write(statement: says.Statement, size_key: str, metric: str) -> Line:
     noun, metric = size_name(size_key), metric_name(metric)
     match statement:
-        case says.NoSoundRun():
+        case says.Unfinished(reason=reason):
+            return Line("", f"The search is not finished: {reason}. The same out resumes it.")
+        case says.AttentionAddsNothing():
+            return Line("", "Attention adds nothing to this model: it does as well without.")
+        case says.NoUsableRun():
             return Line("", "There is no verdict, because every run failed or diverged.")
         case says.NothingToCompare(size=size):
             return Line(
                 "",
                 f"There is no verdict: the task has no target, and {noun} {size} has no other {noun} "
-                f"to be compared with (sweep the {noun}, or set task.target_loss).",
+                f"to be compared with. Sweep the {noun}, or set task.target_loss.",
             )
-        case says.NothingLearned(explained=explained, by_chance=True):
+        case says.NothingLearned():
+            return Line("", f"There is no verdict: {_nothing_learned(statement, noun)}")
+        case says.WeakReference(baseline=baseline, size=size):
             return Line(
                 "",
-                "There is no verdict: the run that was best on the validation sequences explains "
-                f"{explained.share:.0%} of {_whole(explained)} on the test sequences, which on so few "
-                "could be chance. Give more data.",
+                f"There is no verdict: even at {noun} {size}, the model is clearly worse than "
+                f"{_BASELINES[baseline]}. Try another model, more data or longer training.",
             )
-        case says.NothingLearned(explained=explained):
+        case says.Unsolved(largest=largest, best=best, best_size=size, target=target):
             return Line(
-                "",
-                f"There is no verdict: the best run explains only {max(explained.share, 0):.0%} of "
-                f"{_whole(explained)}, so this model found next to nothing in the data at any {noun} tried.",
+                "Trained:",
+                f"no {noun} tried solves the task. The best {metric} is {best:.3g}, at {noun} {size}, "
+                f"against a target of {target:.3g}. {_too_small(largest, noun)}",
             )
-        case says.Unsolved():
-            return Line("", _unsolved(statement, noun, metric))
-        case says.Solved():
-            return Line("", _solved(statement, noun))
-        case says.SearchUnfinished(reason=reason):
-            return Line("", f"The search is not finished: {reason}. The same out resumes it.")
-        case says.SearchUnsolved():
-            return Line("Trained:", _search_unsolved(statement, noun))
-        case says.SearchSolved():
-            return Line("Trained:", _search_solved(statement, noun, metric))
-        case says.Plausible():
-            return Line("Trained:", _plausible(statement, noun))
-        case says.Reference():
-            return Line("", _reference(statement, noun, metric))
-        case says.Confirmed():
-            return Line("Confirmed:", _confirmed(statement, noun, metric))
-        case says.Narrowing():
-            return Line("To narrow it:", _narrowing(statement, noun))
+        case says.Answer():
+            return Line("Trained:", _answer(statement, noun))
+        case says.Score():
+            return Line("Score:", _score(statement, noun, metric))
+        case says.Baselines(reference=reference, losses=losses):
+            others = _joined([f"{loss:.4g} for {_BASELINES[key]}" for key, loss in losses.items()])
+            return Line(
+                "Baselines:", f"the reference's test loss is {reference:.4g}, against {others}."
+            )
+        case says.WithoutAttention():
+            return Line("Without attention:", _without_attention(statement, metric))
+        case says.Saves():
+            return Line("Saves:", _saves(statement, noun))
+        case says.OnFrontier():
+            return Line("Frontier:", _on_frontier(statement, noun))
+        case says.BuiltDifferently():
+            return Line("Built differently:", _built_differently(statement))
+        case says.FromScratch():
+            return Line("From scratch:", _from_scratch(statement, noun))
+        case says.LowerBound(size=size):
+            return Line("Proved:", f"no {noun} under {size} can solve it.")
+        case says.ProvedLimit(size=size, bound_name=name, limit=limit):
+            return Line("Proved:", f"at {noun} {size} the {name} is {limit:.3g}.")
+        case says.Constructed(size=size):
+            return Line("Constructed:", f"{noun} {size} does solve it.")
+        case says.Predicted(size=size):
+            return Line("Predicted:", f"{noun} {size}.")
+        case says.Tuned(key=key, values=values):
+            chosen = ", ".join(f"{show(value)} at {noun} {size}" for size, value in values.items())
+            return Line("Tuned:", f"the best {key} is {chosen}.")
+        case says.TunedReference(values=values):
+            chosen = " ".join(f"{key}={show(value)}" for key, value in values.items())
+            return Line("Tuned:", f"the reference uses {chosen}.")
         case says.OneSeed():
             return Line(
                 "Caution:",
@@ -104,240 +134,174 @@ def write(statement: says.Statement, size_key: str, metric: str) -> Line:
                 "the model cannot see the order of the positions. If that matters, set "
                 "model.positions=learned.",
             )
-        case says.TooFewGroups(groups=0):
+        case says.TrySizes(sizes=sizes):
+            return Line("Next:", f"try {size_key}={','.join(map(str, sizes))} too.")
+        case says.TryLarger(largest=size, in_search=in_search):
+            how = "raise find.max_rank" if in_search else f"try one above {size}"
             return Line(
-                "To narrow it:", "these runs have no stored scores. Run their command again."
+                "Next:", f"{noun} {size} is the largest tried. A larger one may do better: {how}."
             )
-        case says.TooFewGroups(groups=groups, sequences=sequences):
+        case says.LookElsewhere(because=because):
+            why = (
+                f"that is full {noun}"
+                if because == "full"
+                else f"a larger {noun} has stopped helping"
+            )
+            return Line("Next:", f"{why}, so look to the model, the data or the training.")
+        case says.MoreEvidence():
+            return Line("Next:", _more_evidence(statement, noun))
+        case says.MoreGroups(groups=0):
+            return Line("Next:", "these runs have no stored scores. Run their command again.")
+        case says.MoreGroups(groups=groups, sequences=sequences):
             return Line(
-                "To narrow it:",
-                f"the test set of {_test_set(sequences, groups)} is too small to show that a {noun} is "
-                f"enough. That takes at least {FEWEST_GROUPS} independent ones.",
+                "Next:",
+                f"give more data. {_test_set(sequences, groups).capitalize()} cannot show that a {noun} "
+                f"is enough: that takes at least {FEWEST_GROUPS} independent ones.",
             )
-        case says.Outdone(baseline=baseline, size=size):
-            return Line(
-                "",
-                f"No {noun} is called, because the reference, at {noun} {size}, is clearly worse than "
-                f"{_BASELINES[baseline]}. Try another model, more data or longer training.",
-            )
-        case says.Baselines(reference=reference, losses=losses):
-            others = ", ".join(
-                f"{loss:.4g} for {_BASELINES[name]}" for name, loss in losses.items()
-            )
-            return Line("Test loss:", f"{reference:.4g} for the reference, against {others}.")
-        case says.WithoutAttention(outcome="as well"):
-            return Line(
-                "",
-                "Attention adds nothing to this model: without it, the "
-                f"{metric} is {_with_limits(statement)}, which is within the tolerance.",
-            )
-        case says.WithoutAttention():
-            return Line("Without attention:", _without_attention(statement, metric))
-        case says.FromScratch():
-            return Line("From scratch:", _from_scratch(statement, noun))
-        case says.Tuned(key=key, values=values):
-            chosen = ", ".join(f"{show(value)} at {noun} {size}" for size, value in values.items())
-            return Line("Tuned:", f"the best {key} is {chosen}.")
-        case says.TunedReference(values=values):
-            chosen = " ".join(f"{key}={show(value)}" for key, value in values.items())
-            return Line("Tuned:", f"the reference did best with {chosen}.")
-        case says.OnFrontier():
-            return Line("Frontier:", _on_frontier(statement, noun))
-        case says.LowerBound(size=size):
-            return Line("Proved:", f"no {noun} under {size} can solve it.")
-        case says.ProvedLimit(size=size, bound_name=name, limit=limit):
-            return Line("Proved:", f"at {noun} {size} the {name} is {limit:.3g}.")
-        case says.Constructed(size=size):
-            return Line("Constructed:", f"{noun} {size} does solve it.")
-        case says.Predicted(size=size):
-            return Line("Predicted:", f"{noun} {size}.")
         case says.Checkpoint(path=path):
             return Line("Checkpoint:", path)
     raise TypeError(f"{type(statement).__name__} has no wording")
+
+
+def _joined(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+
+
+def _sizes(noun: str, sizes: Sequence[int]) -> str:
+    """Name sizes at the start of a sentence.
+
+    >>> _sizes("rank", [3]), _sizes("rank", [1, 2, 5, 6, 7])
+    ('Rank 3', 'Ranks 1, 2 and 5 to 7')
+    """
+    named: list[str] = []
+    for _, pairs in groupby(enumerate(sizes), lambda pair: pair[1] - pair[0]):
+        stretch = [size for _, size in pairs]
+        named += [f"{stretch[0]} to {stretch[-1]}"] if len(stretch) > 2 else map(str, stretch)
+    return f"{noun.capitalize()}{'s' if len(sizes) > 1 else ''} {_joined(named)}"
+
+
+def _test_set(sequences: int, groups: int) -> str:
+    grouped = f" in {counted(groups, 'group')}" if groups < sequences else ""
+    return f"a test set of {counted(sequences, 'sequence')}{grouped}"
 
 
 def _whole(explained: says.Explained) -> str:
     return "Y's variance" if explained.of_variance else "a constant guess's loss"
 
 
-def _explains(explained: says.Explained) -> str:
-    doubt = ", so the model may not suit the data" if explained.share < _DOUBTFUL_SHARE else ""
-    return f"explains {explained.share:.1%} of {_whole(explained)}{doubt}"
-
-
-def _tolerance(relative: says.Relative) -> str:
-    unit = " of Y's variance" if relative.of_variance else ""
-    return f"{relative.tolerance:g}{unit}"
-
-
-def _listed(noun: str, sizes: Sequence[int]) -> str:
-    """Return a subject and its verb.
-
-    >>> _listed("rank", [3]), _listed("rank", [1, 2, 4])
-    ('rank 3 is', 'ranks 1, 2 and 4 are')
-    """
-    if len(sizes) == 1:
-        return f"{noun} {sizes[0]} is"
-    return f"{noun}s {', '.join(map(str, sizes[:-1]))} and {sizes[-1]} are"
-
-
-def _unsolved(s: says.Unsolved, noun: str, metric: str) -> str:
-    text = (
-        f"No {noun} tried solves the task: the best {metric} is {s.best:.3g}, "
-        f"at {noun} {s.best_size}, against a target of {s.target:.3g}"
-    )
-    if s.levelled_off:
-        return f"{text}; more {noun} has stopped helping, so look to the steps, data or model."
-    return f"{text}; {noun}s above {s.largest_size} are untested."
-
-
-def _solved(s: says.Solved, noun: str) -> str:
-    seeds = f"{s.solved} of {counted(s.runs, 'seed')}"
-    smallest = f"smallest trained {noun}" if s.any_steps else f"smallest {noun}, with no training,"
-    if s.relative:
-        clauses = [
-            f"With no target the verdict is relative: {noun} {s.size} is the {smallest} "
-            f"whose loss is within {_tolerance(s.relative)} of the best ({seeds})"
-        ]
-    else:
-        clauses = [f"{noun.capitalize()} {s.size} is the {smallest} that solves the task ({seeds})"]
-    if s.short_size:
-        clauses.append(f"{noun} {s.short_size} fell short")
-    if len(s.untested) == 1:
-        clauses.append(f"{noun} {s.untested[0]} is untested")
-    elif s.untested:
-        clauses.append(f"{noun}s {s.untested[0]} to {s.untested[-1]} are untested")
-    if s.broken:
-        clauses[-1] += f" (every run at {noun} {', '.join(map(str, s.broken))} failed or diverged)"
-    if s.relative and s.relative.is_largest:
-        clauses.append(f"it is the largest {noun} tried, so a larger one may do better")
-    if s.relative and s.relative.explained:
-        clauses.append(f"the best run {_explains(s.relative.explained)}")
-    return "; ".join(clauses) + "."
-
-
-def _fell_short(short: says.FellShort, noun: str) -> str:
+def _nothing_learned(s: says.NothingLearned, noun: str) -> str:
+    explains = f"{max(s.explained.fraction, 0):.0%} of {_whole(s.explained)}"
+    if s.by_chance:
+        return (
+            f"the run that validated best explains {explains} on the test set, which on so few "
+            "sequences could be chance. Give more data."
+        )
     return (
-        f"{noun} {short.size} fell short in {counted(short.runs, 'run')}, with "
-        f"{counted(short.learning_rates, 'learning rate')} and up to {short.steps} steps"
+        f"the best run explains only {explains}, so this model found next to nothing at any {noun}."
     )
 
 
-def _search_unsolved(s: says.SearchUnsolved, noun: str) -> str:
-    if s.ending == "stopped":
-        return f"no {noun} so far solves the task; {_fell_short(s.short, noun)}."
-    if s.ending == "full":
-        advice = f"That is full {noun}, so {noun} is not what is missing: look to the model, the data or the training."
-    else:
-        advice = (
-            f"That is the largest {noun} searched. Unless the curve is still improving, {noun} is "
-            "not what is missing; if it is, raise find.max_rank."
-        )
-    return f"no {noun} solves the task; {_fell_short(s.short, noun)}. {advice}"
+def _too_small(effort: says.Effort, noun: str) -> str:
+    text = f"{_sizes(noun, [effort.size])} was too small in {counted(effort.runs, 'run')}"
+    rates = f", at {effort.learning_rates} learning rates" if effort.learning_rates > 1 else ""
+    return f"{text} of up to {effort.steps:,} steps{rates}." if effort.steps else f"{text}."
 
 
-def _search_solved(s: says.SearchSolved, noun: str, metric: str) -> str:
-    goal = "solves the task"
-    if s.relative:
-        goal = (
-            f"comes within {_tolerance(s.relative)} of the best run (a relative verdict: {metric} "
-            f"{s.relative.value:.4g}, with a reference at {noun} {s.largest_size})"
-        )
-    clauses = [f"{noun} {s.size} {goal} in {s.solved} of {s.runs} runs"]
-    if s.short:
-        clauses.append(_fell_short(s.short, noun))
-    if s.untested:
-        clauses.append(f"{counted(s.untested, f'smaller {noun}')} went untested")
-    if s.relative and s.relative.explained:
-        clauses.append(f"the best run {_explains(s.relative.explained)}")
-    return "; ".join(clauses) + "."
-
-
-def _plausible(s: says.Plausible, noun: str) -> str:
+def _answer(s: says.Answer, noun: str) -> str:
     if s.enough is None:
-        clauses = [f"no {noun} is shown to be enough"]
-    elif s.enough == s.low:
-        clauses = [f"{noun} {s.enough} is the smallest that is enough"]
+        said = [f"no {noun} is shown to be enough."]
+    elif s.is_reference:
+        said = [f"{noun} {s.enough}, the largest tried, is enough. No smaller {noun} matched it."]
     else:
-        clauses = [
-            f"{noun} {s.enough} is enough, and the smallest that is lies from {s.low} to {s.enough}"
-        ]
+        how = ", with no training" if s.is_untrained else ""
+        count = f" (in {s.solved[0]} of {counted(s.solved[1], 'run')})" if s.solved else ""
+        said = [f"{noun} {s.enough} is enough{how}{count}."]
     if s.undecided:
-        clauses.append(f"{_listed(noun, s.undecided)} undecided")
-    if s.effort:
-        clauses.append(_fell_short(s.effort, noun))
-    elif s.short:
-        clauses.append(f"{noun} {s.short} is short")
-    return "; ".join(clauses) + "."
-
-
-def _reference(s: says.Reference, noun: str, metric: str) -> str:
-    text = (
-        f"With no target the verdict is relative: enough means within {_tolerance(s.relative)} of "
-        f"the reference at {noun} {s.size}, with 95% confidence over {counted(s.seeds, 'seed')} and "
-        f"a test set of {_test_set(s.sequences, s.groups)}. Its {metric} is {s.relative.value:.4g}"
-    )
-    text += f", which {_explains(s.relative.explained)}." if s.relative.explained else "."
-    if s.relative.is_largest:
-        text += (
-            " It is enough by definition, and nothing else is. It is also the largest "
-            f"{noun} tried, so a larger one may do better."
+        said.append(
+            f"{_sizes(noun, s.undecided)} may be{' enough' * s.is_reference}: {_DOUBTS[s.doubt]}."
         )
-    return text
+    if s.untried:
+        said.append(f"{_sizes(noun, s.untried)} {'were' if s.untried[1:] else 'was'} not tried.")
+    if s.failed:
+        said.append(f"{_sizes(noun, s.failed)} failed or diverged in every run.")
+    if s.too_small:
+        said.append(_too_small(s.too_small, noun))
+    return " ".join(said)
 
 
-def _confirmed(s: says.Confirmed, noun: str, metric: str) -> str:
-    found = f"the model chosen at {noun} {s.size} has {metric} {s.value:.4g}"
-    return (
-        f"{found} on a test set of {_test_set(s.sequences, s.groups)}; its 95% limit of "
-        f"{s.limit:.4g} meets the target of {s.target:.4g}."
-    )
-
-
-def _test_set(sequences: int, groups: int) -> str:
-    grouped = f" in {counted(groups, 'group')}" if groups < sequences else ""
-    return counted(sequences, "sequence") + grouped
-
-
-def _narrowing(s: says.Narrowing, noun: str) -> str:
-    wanted = [
-        f"{count:,} {what}"
-        for count, what in ((s.seeds, "seeds"), (s.sequences, "test sequences"))
-        if count
-    ]
-    if not wanted:
-        return f"{noun} {s.size} lies so near the target that even 100 times the data may not decide it."
-    return f"about {' and '.join(wanted)} in all would decide {noun} {s.size}."
-
-
-def _with_limits(s: says.WithoutAttention) -> str:
-    if s.lower is None or s.upper is None or math.isinf(s.upper - s.lower):
-        return f"{s.value:.4g}"
-    return f"{s.value:.4g} ({s.lower:.4g} to {s.upper:.4g})"
+def _score(s: says.Score, noun: str, metric: str) -> str:
+    found = f"{metric} {s.value:.4g} at {noun} {s.size}"
+    test_set = _test_set(s.sequences, s.groups or 0) if s.sequences else None
+    if (reference := s.reference) is None:
+        if test_set and s.limit is not None:
+            return f"{found}, on {test_set}. Its 95% limit of {s.limit:.4g} meets the target of {s.target:.4g}."
+        return f"{found}, against a target of {s.target:.4g}."
+    tolerance = f"{reference.tolerance:g}" + " of Y's variance" * reference.of_variance
+    if reference.size != s.size:
+        found += f", and {reference.value:.4g} at {noun} {reference.size}"
+    text = f"{found}, the reference. Enough means within {tolerance} of it"
+    if test_set:
+        text += f", with 95% confidence over {counted(reference.seeds, 'seed')} and {test_set}"
+    if explained := reference.explained:
+        text += f". It explains {explained.fraction:.1%} of {_whole(explained)}"
+        text += ", so the model may not suit the data" * (explained.fraction < _DOUBTFUL_FRACTION)
+    return f"{text}."
 
 
 def _without_attention(s: says.WithoutAttention, metric: str) -> str:
-    found = f"the same model has {metric} {_with_limits(s)}"
+    found = f"{metric} {s.value:.4g}"
+    if s.lower is not None and s.upper is not None and math.isfinite(s.upper - s.lower):
+        found += f" ({s.lower:.4g} to {s.upper:.4g})"
     return {
+        "as well": f"{found}, which is within the tolerance.",
         "worse": f"{found}, so attention helps.",
         "undecided": f"{found}, so the data cannot tell whether attention helps.",
-        "too weak": f"{found}. Neither is shown to be good enough to tell whether attention helps.",
+        "too weak": f"{found}. Neither model is shown to be good enough to tell whether attention helps.",
     }[s.outcome]
 
 
-def _from_scratch(s: says.FromScratch, noun: str) -> str:
-    counts = "; ".join(
-        f"{noun} {size} meets the target in {solved} of {counted(runs, 'fresh start')}"
-        for size, (solved, runs) in s.starts.items()
-    )
-    return (
-        f"{counts}. The checkpoint continues from another run's model."
-        if s.reached_by_cut
-        else f"{counts}."
-    )
+def _saves(s: says.Saves, noun: str) -> str:
+    names = {"parameters": "parameters", "state_size": "state"}
+    saved = [
+        f"{1 - own / largest:.0%} of the {names[key]} ({own:,} against {largest:,})"
+        for key, (own, largest) in s.counts.items()
+    ]
+    return f"{_joined(saved)} of {noun} {s.largest_size}."
 
 
 def _on_frontier(s: says.OnFrontier, noun: str) -> str:
     designs = "; ".join(f"{name} ({size:,})" for size, name in s.designs.items())
     answer = f" The smallest that is enough is {s.designs[s.answer]}." if s.answer else ""
     return f"by {noun}, each of these beats all that are no larger: {designs}.{answer}"
+
+
+def _built_differently(s: says.BuiltDifferently) -> str:
+    each = []
+    for key, by_model in s.values.items():
+        alike = defaultdict(list)
+        for model, values in by_model.items():
+            alike[",".join(map(show, values))].append(model)
+        told = (f"{value} for {' and '.join(models)}" for value, models in alike.items())
+        each.append(f"{key} is {', '.join(told)}")
+    return f"{'; '.join(each)}. Set a key to give all models one value."
+
+
+def _from_scratch(s: says.FromScratch, noun: str) -> str:
+    succeeds = "is within the tolerance" if s.is_relative else "meets the target"
+    counts = "; ".join(
+        f"{noun} {size} {succeeds} in {solved} of {counted(runs, 'run')}"
+        for size, (solved, runs) in s.runs.items()
+    )
+    return f"{counts}." + " The checkpoint was made from another run's model." * s.is_fine_tuned
+
+
+def _more_evidence(s: says.MoreEvidence, noun: str) -> str:
+    wanted = []
+    if s.seeds:
+        key = f"find.seeds={s.seeds}" if s.in_search else f"'seed=range({s.seeds})'"
+        wanted.append(f"{s.seeds:,} seeds ({key})")
+    if s.sequences:
+        wanted.append(f"{s.sequences:,} test sequences")
+    if not wanted:
+        return f"{noun} {s.size} lies so near the border that even 100 times the data may not decide it."
+    return f"about {_joined(wanted)} in all would decide {noun} {s.size}."

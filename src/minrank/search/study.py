@@ -7,13 +7,12 @@ from typing import Any
 
 from minrank.store.baselines import Fits
 from minrank.store.run import Run, Scores
-from minrank.verdicts.evidence import Evidence
-from minrank.verdicts.search import EFFORT
+from minrank.verdicts.evidence import EFFORT, Evidence
 
 Changes = tuple[tuple[str, Any], ...]
 
-RECOVERY_RATE = 0.3
-"""The learning rate after a cut, against the usual one."""
+FINE_TUNING_RATE = 0.3
+"""The learning rate after a truncation, against the usual one."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Trial:
     length: float = 1
     """The learning rate and the budget, as multiples of the usual."""
     parent: str | None = None
-    """The id of the run whose model it is cut from. None is a fresh start."""
+    """The id of the run whose model it truncates and fine-tunes. With None it trains from scratch."""
     changes: Changes = ()
     """Other keys that it sets."""
 
@@ -40,8 +39,8 @@ It reads nothing but those runs, so a search that starts again asks for the same
 
 
 @dataclass(kw_only=True)
-class Course:
-    """A search so far. It is never given the scores on the third part of the data."""
+class Study:
+    """A search so far. It is never given the scores on the test set."""
 
     size_key: str
     sizes: Sequence[int]
@@ -53,14 +52,14 @@ class Course:
 
     def add(self, trial: Trial, run: Run, scores: Scores) -> None:
         self.runs[trial] = run
-        self.scores[run.run_id] = {k: v for k, v in scores.items() if not k.startswith("third")}
+        self.scores[run.run_id] = {k: v for k, v in scores.items() if not k.startswith("test")}
 
     def evidence(self, trials: Sequence[Trial], controls: Sequence[Trial] = ()) -> Evidence:
         runs, others = ([self.runs[trial] for trial in own] for own in (trials, controls))
         return Evidence(runs, self.scores, self.size_key, EFFORT, others, self.fits)
 
     def spent(self, more: Sequence[Trial] = ()) -> int:
-        """Return how many runs count against the budget. A cut with no training is free."""
+        """Return how many runs count against the budget. A truncation with no fine-tuning is free."""
         return sum(trial.length > 0 for trial in (*self.runs, *more))
 
     def at_least(self, size: float) -> int:
@@ -70,35 +69,29 @@ class Course:
         return [size for size in self.sizes if (low or 0) < size < high]
 
     def solved(self) -> dict[Trial, bool]:
-        """Return which runs meet the target on the second part. With no target, the best run sets one."""
+        """Return which runs meet the task's target on the validation set."""
         evidence = self.evidence(list(self.runs))
-        losses = {
-            run.run_id: evidence.sign * evidence.value(run, "second")
-            for runs in evidence.by_size.values()
-            for run in runs
+        met = {
+            run.run_id
+            for run in evidence.usable_runs
+            if evidence.sign * (evidence.value(run, "validation") - evidence.criterion["target"])
+            <= 0
         }
-        if not losses:
-            return dict.fromkeys(self.runs, False)
-        if evidence.is_relative:
-            target = min(losses.values()) + evidence.slack
-        else:
-            target = evidence.sign * evidence.criterion["target"]
-        return {
-            trial: run.run_id in losses and losses[run.run_id] <= target
-            for trial, run in self.runs.items()
-        }
+        return {trial: run.run_id in met for trial, run in self.runs.items()}
 
     def reached(self) -> int | None:
         """Return the smallest size at which a run meets the target."""
         return min((trial.rank for trial, met in self.solved().items() if met), default=None)
 
     def best_first(self, trials: Sequence[Trial]) -> list[Trial]:
-        """Order the sound runs by their metric on the second part, and equals by their loss."""
+        """Order the usable runs by their metric on the validation set, and equals by their loss."""
         evidence = self.evidence(trials)
-        sound = {run.run_id for runs in evidence.by_size.values() for run in runs}
+        usable = {run.run_id for run in evidence.usable_runs}
 
         def badness(trial: Trial) -> tuple[float, float]:
             run = self.runs[trial]
-            return evidence.sign * evidence.value(run, "second"), run.choosing_metrics["loss"] or 0
+            return evidence.sign * evidence.value(run, "validation"), run.choosing_metrics[
+                "loss"
+            ] or 0
 
-        return sorted((trial for trial in trials if self.runs[trial].run_id in sound), key=badness)
+        return sorted((trial for trial in trials if self.runs[trial].run_id in usable), key=badness)

@@ -1,20 +1,20 @@
-"""Calls each size enough, short or undecided. docs/verdicts.md gives the reasons for these rules."""
+"""When a size is enough, too small or undecided. The docs on verdicts give the reasons."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
 from minrank.store.run import Run
-from minrank.verdicts.evidence import Evidence, Part, is_fresh
+from minrank.verdicts.evidence import Evidence, Part, is_from_scratch
 from minrank.verdicts.intervals import Interval, difference_interval, mean_interval
 
 
 @dataclass(frozen=True, kw_only=True)
-class Call:
+class SizeResult:
     """What the runs of one size show on their own."""
 
     runs: list[Run]
-    """Those that the second part chose: one model against a target, and else one recipe's seeds."""
+    """Those that the validation set chose: one model against a target, and else one recipe's seeds."""
     interval: Interval
     """In the metric's units."""
     meets: bool
@@ -24,48 +24,57 @@ class Call:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Calls:
-    by_size: dict[int, Call]
+class SizeResults:
+    by_size: dict[int, SizeResult]
     target: float
     enough: int | None
     """The smallest size that is shown to be enough."""
-    short: int | None
-    """The largest that is shown to be short."""
+    too_small: int | None
+    """The largest that is shown to be too small."""
+    reference: list[Run]
+    """The runs that set the target, where the task has none."""
 
     @property
     def undecided(self) -> list[int]:
         return [
             size
             for size in self.by_size
-            if size > (self.short or 0) and (self.enough is None or size < self.enough)
+            if size > (self.too_small or 0) and (self.enough is None or size < self.enough)
         ]
 
 
-def call_sizes(evidence: Evidence, part: Part = "third") -> Calls:
-    """Test for enough from the top down, and for short from the bottom up, each until it fails.
+def judge_sizes(evidence: Evidence, part: Part = "test") -> SizeResults:
+    """Test for enough from the top down, and for too small from the bottom up, each until it fails.
 
-    The order is fixed before the third part is read, so many sizes need no wider intervals than one.
+    The order is fixed before the test set is read, so many sizes need no wider intervals than one.
+    With no test set there are no intervals either, and any run that meets the target counts.
     """
+    target, reference = evidence.criterion["target"], []
+    compares = evidence.is_relative and evidence.has_test_set
     if evidence.is_relative:
-        reference = reference_runs(evidence)
+        reference = reference_runs(evidence) if compares else [evidence.best(evidence.usable_runs)]
         target = evidence.mean(reference, part) + evidence.sign * evidence.slack
-        calls = {
-            size: call_against(evidence, runs, reference, part)
-            for size, runs in evidence.by_size.items()
-        }
-        tested = list(calls)
-    else:
-        target = evidence.criterion["target"]
-        calls = {size: _call_best(evidence, runs, part) for size, runs in evidence.by_size.items()}
+    results = {
+        size: against_reference(evidence, runs, reference, part)
+        if compares
+        else _against_target(evidence, runs, target, part)
+        for size, runs in evidence.by_size.items()
+    }
+    tested = list(results)
+    if not compares:
         # One unlucky run at a large size must not hide a smaller model that meets the target.
         tested = frontier(
-            {s: evidence.sign * evidence.mean(c.runs, "second") for s, c in calls.items()}
+            {s: evidence.sign * evidence.mean(r.runs, "validation") for s, r in results.items()}
         )
-    enough = min(takewhile(lambda size: calls[size].meets, reversed(tested)), default=None)
-    missing = takewhile(lambda size: calls[size].misses and size != enough, calls)
-    # A cut that did not recover says little until fresh starts have failed too.
-    short = max((s for s in missing if any(map(is_fresh, evidence.by_size[s]))), default=None)
-    return Calls(by_size=calls, target=target, enough=enough, short=short)
+    enough = min(takewhile(lambda size: results[size].meets, reversed(tested)), default=None)
+    missing = takewhile(lambda size: results[size].misses and size != enough, results)
+    # A truncated model that misses says little until training from scratch has missed too.
+    too_small = max(
+        (s for s in missing if any(map(is_from_scratch, evidence.by_size[s]))), default=None
+    )
+    return SizeResults(
+        by_size=results, target=target, enough=enough, too_small=too_small, reference=reference
+    )
 
 
 def frontier(losses: dict[int, float]) -> list[int]:
@@ -82,18 +91,18 @@ def frontier(losses: dict[int, float]) -> list[int]:
 
 
 def reference_runs(evidence: Evidence) -> list[Run]:
-    """Return the seeds of the largest size, trained in the way that did best on the second part."""
+    """Return the seeds of the largest size, trained in the way that did best on the validation set."""
     recipes = evidence.recipes(evidence.by_size[max(evidence.by_size)])
     most = max(map(len, recipes))
     return min(
         (runs for runs in recipes if len(runs) == most),
-        key=lambda runs: evidence.sign * evidence.mean(runs, "second"),
+        key=lambda runs: evidence.sign * evidence.mean(runs, "validation"),
     )
 
 
-def call_against(
+def against_reference(
     evidence: Evidence, runs: Sequence[Run], reference: Sequence[Run], part: Part
-) -> Call:
+) -> SizeResult:
     """Compare runs with the reference, sequence by sequence."""
 
     def excess(recipe: Sequence[Run], part: Part) -> Interval:
@@ -104,18 +113,18 @@ def call_against(
 
     def doubt(recipe: Sequence[Run]) -> tuple[bool, float, float]:
         # One surviving seed shows no noise, and must not win by that.
-        found = excess(recipe, "second")
+        found = excess(recipe, "validation")
         return len(recipe) < 2, found.upper, found.estimate
 
     recipes = evidence.recipes(runs)
     if reference in recipes:
         exact = Interval(estimate=evidence.mean(reference, part))
-        return Call(runs=list(reference), interval=exact, meets=True, misses=False)
+        return SizeResult(runs=list(reference), interval=exact, meets=True, misses=False)
     chosen = min(recipes, key=doubt)
-    # A cut with no training varies widely from seed to seed, which is no sign that it might do.
+    # A truncated model with no fine-tuning varies widely from seed to seed, which is no sign that it might do.
     trained = [recipe for recipe in recipes if recipe[0].settings["trainer.max_steps"]]
     found = excess(chosen, part)
-    return Call(
+    return SizeResult(
         runs=chosen,
         interval=found.as_metric(evidence.sign, evidence.mean(reference, part)),
         meets=found.upper <= evidence.slack,
@@ -123,20 +132,23 @@ def call_against(
     )
 
 
-def _call_best(evidence: Evidence, runs: Sequence[Run], part: Part) -> Call:
+def _against_target(
+    evidence: Evidence, runs: Sequence[Run], target: float, part: Part
+) -> SizeResult:
     """One model that meets a fixed target is all that a size needs."""
     sign, chosen = evidence.sign, evidence.best(runs)
-    target = sign * evidence.criterion["target"]
     extremes = (min(0, sign), max(0, sign)) if evidence.metric.endswith("accuracy") else None
 
     def loss(run: Run) -> Interval:
+        if not evidence.has_test_set:
+            return Interval(estimate=sign * evidence.value(run, part))
         sample = evidence.sample(run, part)
-        is_share = extremes and extremes[0] <= sample.estimate <= extremes[1]
-        return mean_interval(sample, extremes if is_share else None)
+        is_fraction = extremes and extremes[0] <= sample.estimate <= extremes[1]
+        return mean_interval(sample, extremes if is_fraction else None)
 
-    return Call(
+    return SizeResult(
         runs=[chosen],
         interval=loss(chosen).as_metric(sign),
-        meets=loss(chosen).upper <= target,
-        misses=all(loss(run).lower > target for run in runs),
+        meets=loss(chosen).upper <= sign * target,
+        misses=all(loss(run).lower > sign * target for run in runs),
     )
