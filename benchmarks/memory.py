@@ -20,7 +20,7 @@ import torch
 
 from minrank.config.compose import compose_points
 from minrank.launch.plan import PlannedRun, plan
-from minrank.sweeps.request import Request
+from minrank.sweeps.execution import Request
 
 LOWEST, HIGHEST = 1 / 3, 1.5
 SHORT = ["logger=csv", "trainer.max_steps=2", "trainer.accelerator=cpu"]

@@ -11,7 +11,7 @@ from minrank.config.compose import compose_points
 from minrank.config.schema import locate
 from minrank.constructors import parameters
 from minrank.launch.plan import plan
-from minrank.sweeps.request import Request
+from minrank.sweeps.execution import Request
 
 BAD = {
     "rnak=4": "Did you mean rank?",

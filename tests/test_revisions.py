@@ -70,7 +70,7 @@ def test_only_corrected_training_has_a_revision_and_it_splits_no_tuning(cli):
 
 def points(grid):
     from minrank.config.compose import Composer
-    from minrank.sweeps.request import Request
+    from minrank.sweeps.execution import Request
 
     return Request.of(Composer().points(grid, multirun=True)).points
 

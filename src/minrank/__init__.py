@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from minrank.signature import Bound, Signature, Traits
     from minrank.store.run import Run
     from minrank.sweeps.api import load_sweep, sweep, train
-    from minrank.sweeps.results import Sweep
+    from minrank.sweeps.record import Sweep
     from minrank.tasks.base import Criterion, Task
     from minrank.tasks.file import FileTask
     from minrank.tasks.fixed_operator import FixedOperator
@@ -122,7 +122,7 @@ _HOMES = {
     "prediction.api": ("predict",),
     "search.api": ("find",),
     "sweeps.api": ("load_sweep", "sweep", "train"),
-    "sweeps.results": ("Sweep",),
+    "sweeps.record": ("Sweep",),
     "launch.local": ("Basic", "Stacked"),
     "launch.slurm": ("Slurm",),
     "models.attention": ("Block", "LinearAttention", "SoftmaxAttention"),

@@ -8,8 +8,8 @@ from typing import Any, Literal
 from minrank.config.catalog import Settings
 from minrank.errors import MinrankError
 from minrank.render.charts import Figure
-from minrank.sweeps.api import run_grid
-from minrank.sweeps.results import Sweep
+from minrank.sweeps.grid import run_grid
+from minrank.sweeps.record import Sweep
 
 Paper = Literal["entropic_bound", "entropic_appendix", "three_token", "field"]
 ClaimStatus = Literal["holds", "differs", "inconclusive"]

@@ -40,7 +40,7 @@ def main(arguments: Sequence[str]) -> int:
     keys = read_keys([argument for argument in flags.arguments if argument not in passed], _Keys)
     from minrank.reproduce.api import all_claims, choose, reproduce
     from minrank.reproduce.claim import Lab
-    from minrank.sweeps.api import Request
+    from minrank.sweeps.execution import Request
 
     if keys.claim == "list":
         print("\n".join(f"{c.name} ({c.paper}): {c.statement}" for c in all_claims()))

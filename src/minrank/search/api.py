@@ -14,25 +14,18 @@ from minrank.errors import MinrankError
 from minrank.launch.plan import plan
 from minrank.models.base import Model
 from minrank.models.mixers.base import Mixer
-from minrank.search.keys import Search
+from minrank.search.keys import SearchKeys
 from minrank.search.results import SearchResults
 from minrank.search.state import SearchState
 from minrank.search.study import Trial
 from minrank.store.files import DamagedFile
 from minrank.store.out import PathName, nearby
 from minrank.store.run import is_faulty
-from minrank.sweeps.api import (
-    Execution,
-    Request,
-    SweepOutcome,
-    confirm,
-    executing,
-    python_points,
-    score_again,
-    stored_fits,
-    unfinished,
-)
-from minrank.sweeps.results import Sweep
+from minrank.sweeps.api import python_points
+from minrank.sweeps.evaluation import confirm, score_again, stored_fits
+from minrank.sweeps.execution import Execution, Request, executing, unfinished
+from minrank.sweeps.grid import SweepOutcome
+from minrank.sweeps.record import Sweep
 from minrank.tasks.base import Task
 from minrank.verdicts.evidence import EFFORT, SearchFacts
 
@@ -65,7 +58,7 @@ def find(
     fixed = {"model": model, "task": task, "out": out, "logger": logger, LAUNCHER: launcher}
     fixed |= {key: value for key, value in (settings or {}).items() if not key.startswith("find.")}
     own = {key: value for key, value in (settings or {}).items() if key not in fixed}
-    search = build_section(own | {"find": "find"}, "find", Search)
+    search = build_section(own | {"find": "find"}, "find", SearchKeys)
     return run_search(
         python_points(fixed, grid or {}, data, "search"), search, print if progress else None
     ).sweep
@@ -74,7 +67,7 @@ def find(
 @code_held()
 def run_search(
     points: Sequence[Settings],
-    search: Search,
+    search: SearchKeys,
     show: Callable[[str], None] | None,
     host: Host | None = None,
 ) -> SweepOutcome:
@@ -116,7 +109,7 @@ def _earlier_searches(request: Request) -> list[SearchFacts]:
         return []  # The search writes it again, from the runs.
 
 
-def _states(request: Request, search: Search, earlier: list[SearchFacts]) -> list[SearchState]:
+def _states(request: Request, search: SearchKeys, earlier: list[SearchFacts]) -> list[SearchState]:
     if request.comparison.tune or request.comparison.against:
         raise MinrankError(
             "tune and against are for `train -m`. Remove them: find tunes by itself."
@@ -140,7 +133,7 @@ def _states(request: Request, search: Search, earlier: list[SearchFacts]) -> lis
 
 def _rounds(
     states: list[SearchState],
-    search: Search,
+    search: SearchKeys,
     execution: Execution,
     results: SearchResults,
     earlier: list[SearchFacts],

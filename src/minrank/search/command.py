@@ -30,7 +30,7 @@ from minrank.config.overrides import read_keys
 from minrank.errors import MinrankError
 from minrank.limits import importing_libraries
 from minrank.render import vega
-from minrank.search.keys import Search
+from minrank.search.keys import SearchKeys
 from minrank.tracking.process import head_start
 
 
@@ -39,7 +39,7 @@ def main(arguments: Sequence[str]) -> int:
     typed = application.arguments
     own = [argument for argument in typed if argument.lstrip("+").startswith("find.")]
     others = [argument for argument in typed if argument not in own]
-    search = read_keys(own, Search, "find.")
+    search = read_keys(own, SearchKeys, "find.")
     if any(argument.lstrip("+").startswith(f"{search.key}=") for argument in others):
         raise MinrankError(
             f"find chooses {search.key} itself. Remove it, or set find.max_rank or find.predicted_rank."

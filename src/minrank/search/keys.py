@@ -5,7 +5,7 @@ from typing import Literal
 
 from minrank.limits import Count, Positive
 
-Method = Literal["descent", "bracket"]
+SearchMethod = Literal["descent", "bracket"]
 
 SizeKey = Literal[
     "rank", "model.heads", "model.value_size", "model.layers", "model.width", "model.window"
@@ -13,9 +13,9 @@ SizeKey = Literal[
 
 
 @dataclass(frozen=True, kw_only=True)
-class Search:
+class SearchKeys:
     key: SizeKey = "rank"
-    method: Method | None = None
+    method: SearchMethod | None = None
     max_rank: Count | None = None
     max_runs: Count = 120
     max_minutes: Positive | None = None

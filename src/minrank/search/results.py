@@ -14,7 +14,9 @@ from minrank.errors import MinrankError
 from minrank.store.files import DamagedFile, read_json, write_json
 from minrank.store.out import StoredRuns
 from minrank.store.run import Run, Scores
-from minrank.sweeps.results import Judged, Judging, StoredBaselines, SweepResults, assemble
+from minrank.sweeps.judging import Judged, Judging, StoredBaselines
+from minrank.sweeps.record import assemble
+from minrank.sweeps.results import SweepResults
 from minrank.verdicts.evidence import EFFORT, Evidence, SearchFacts
 from minrank.verdicts.judge import judge
 from minrank.verdicts.labels import Labels, sort_key

@@ -17,7 +17,7 @@ from minrank.models.base import Model
 from minrank.prediction.api import predict_task
 from minrank.search.bracket import Bracket
 from minrank.search.descent import bracket_rounds, descend, make_safe, next_size_from_scratch
-from minrank.search.keys import Method, Search
+from minrank.search.keys import SearchKeys, SearchMethod
 from minrank.search.ladder import Ladder, tune
 from minrank.search.results import question_asked, question_of
 from minrank.search.study import Changes, Rounds, Study, Trial
@@ -97,7 +97,7 @@ class SearchState:
     def __init__(
         self,
         point: Settings,
-        search: Search,
+        search: SearchKeys,
         memory: int,
         hashes: Hashes,
         earlier: Sequence[SearchFacts],
@@ -257,7 +257,7 @@ class SearchState:
             if key != self.key and self.spec.flat.get(key, False) is None
         }
 
-    def _method(self, before: Sequence[Method]) -> tuple[Method, str | None]:
+    def _method(self, before: Sequence[SearchMethod]) -> tuple[SearchMethod, str | None]:
         """Return the method, and why it cannot be a descent if it cannot."""
         obstacle = None
         if self.key != "rank":

@@ -254,7 +254,7 @@ class RunFolder:
                 check_format(self.scores, {"format": int((file.metadata() or {})["format"])})
                 return {
                     _FORMAT_2_PARTS.get(name, name): file.get_tensor(name) for name in file.keys()
-                }  # noqa: SIM118
+                }
         except (OSError, SafetensorError, *WRONG_CONTENTS) as error:
             raise DamagedFile(self.scores, first_line(error)) from error
 

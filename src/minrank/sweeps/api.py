@@ -1,4 +1,4 @@
-"""Sweeps from Python, and the parts of a sweep that other features build on."""
+"""Sweeps from Python."""
 
 from collections.abc import Iterable, Mapping
 from os import PathLike
@@ -16,31 +16,10 @@ from minrank.render import vega
 from minrank.store.files import write_atomic
 from minrank.store.out import OutFolder, PathName
 from minrank.store.run import Run
-from minrank.sweeps.baselines import add_baselines, stored_fits
-from minrank.sweeps.confirm import confirm, score_again
-from minrank.sweeps.execution import Execution, executing, unfinished
 from minrank.sweeps.grid import SweepOutcome, run_grid
 from minrank.sweeps.record import Sweep
-from minrank.sweeps.request import Request
 from minrank.sweeps.results import SweepResults
 from minrank.tasks.base import Task
-
-__all__ = [
-    "Execution",
-    "Request",
-    "SweepOutcome",
-    "add_baselines",
-    "confirm",
-    "executing",
-    "load_sweep",
-    "python_points",
-    "run_grid",
-    "score_again",
-    "stored_fits",
-    "sweep",
-    "train",
-    "unfinished",
-]
 
 
 def sweep(

@@ -12,11 +12,9 @@ from minrank.config.complete import Hashes, complete
 from minrank.config.hosting import Host, Work
 from minrank.launch.plan import PlannedRun, plan
 from minrank.store.out import OutFolder, nearby
-from minrank.sweeps.baselines import add_baselines
-from minrank.sweeps.confirm import confirm, score_again
-from minrank.sweeps.execution import executing, unfinished
+from minrank.sweeps.evaluation import add_baselines, confirm, score_again
+from minrank.sweeps.execution import Request, executing, unfinished
 from minrank.sweeps.record import Sweep
-from minrank.sweeps.request import Request
 from minrank.sweeps.results import SweepResults
 
 

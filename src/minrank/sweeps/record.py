@@ -64,7 +64,7 @@ class Sweep:
 
     @property
     def plausible_ranks(self) -> list[int | None] | None:
-        """The smallest rank not shown to be short, and the smallest shown to be enough."""
+        """The smallest rank not shown to be too small, and the smallest shown to be enough."""
         return self._only_verdict().plausible_ranks if self.verdicts else None
 
     def _only_verdict(self) -> Verdict:

@@ -9,7 +9,7 @@ from copy import copy
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
@@ -17,12 +17,11 @@ from minrank.config.catalog import Settings
 from minrank.errors import counted
 from minrank.render.page import Page
 from minrank.render.results import Exhibits, ListedRun, Listing, Progress, Results, State
-from minrank.store.files import DamagedFile, read_json, write_json
+from minrank.store.files import DamagedFile, csv_text, json_text, read_json, write_json
 from minrank.store.owned import write_derived
+from minrank.store.provenance import provenance
 from minrank.store.run import Run, RunSoFar, is_faulty
-from minrank.sweeps import activity
-from minrank.sweeps.files import write_tables
-from minrank.sweeps.judging import Judged, Judging, StoredBaselines
+from minrank.sweeps.judging import Judging, StoredBaselines
 from minrank.sweeps.page import SweepPage
 from minrank.sweeps.record import Sweep, assemble, shared_settings
 from minrank.verdicts.comparison import Comparison
@@ -33,7 +32,21 @@ from minrank.verdicts.verdict import Verdict
 if TYPE_CHECKING:
     from minrank.tracking.uploads import Uploads
 
-__all__ = ["Judged", "Judging", "StoredBaselines", "Sweep", "SweepResults", "assemble"]
+
+COLUMNS = (
+    "run_id",
+    "model",
+    "task",
+    "rank",
+    "seq_len",
+    "bits",
+    "seed",
+    "status",
+    "solved",
+    "steps",
+    "loss",
+)
+"""The first columns of results.csv."""
 
 _MOST_CHARTED, _MOST_LISTED = 100, 4
 
@@ -96,7 +109,9 @@ class SweepResults(Results):
         return sweep
 
     def write_tables(self, sweep: Sweep) -> None:
-        write_tables(sweep, self.kind, has_comparison=self.comparison_file.exists())
+        summary = {"kind": self.kind, "has_comparison": self.comparison_file.exists()}
+        write_derived(self.folder.summary, json_text(summary | _summary(sweep) | provenance()))
+        write_derived(self.folder.table, csv_text(sweep.rows(), first=COLUMNS))
 
     def rebuild(self) -> tuple[str, bool]:
         self.sweep = self.collect()
@@ -121,7 +136,12 @@ class SweepResults(Results):
         )
 
     def state(self) -> State:
-        return activity.sweep_state(self.sweep, self.folder.is_locked()) or super().state()
+        is_locked = self.folder.is_locked()
+        states = {_run_state(self.sweep, run, is_locked) for run in self.sweep._unfinished}
+        if "running" in states or "waiting" in states:
+            return "running"
+        ranked: tuple[State, ...] = ("queued", "unfinished", "killed")
+        return next((state for state in ranked if state in states), None) or super().state()
 
     def settings(self) -> Settings:
         return shared_settings(self.sweep)
@@ -130,8 +150,25 @@ class SweepResults(Results):
         return subject([run.settings for run in self.sweep._all_runs()])
 
     def runs(self) -> list[ListedRun]:
-        unfinished = activity.unfinished_runs(self.sweep, self.folder.is_locked())
-        return self._finished_runs + unfinished + activity.superseded_runs(self.sweep)
+        sweep, is_locked, listed = self.sweep, self.folder.is_locked(), list(self._finished_runs)
+        for run in sweep._unfinished:
+            latest, job = _latest(run), sweep._jobs.get(run.run_id)
+            cells = {
+                "status": _run_state(sweep, run, is_locked),
+                "steps": latest.get("step", 0),
+                "loss": latest.get("loss"),
+                **sweep._labels.of(run.settings, sweep._labels.varying),
+            }
+            listed.append(_listed(run, cells | {"cause": job and job.text}))
+        for old in sweep._superseded:
+            result = old.run.result
+            cells = {
+                "status": "superseded",
+                "steps": result and result.steps,
+                "loss": result and result.loss,
+            }
+            listed.append(_listed(old.run, cells | {"cause": old.reason}))
+        return listed
 
     @cached_property
     def _finished_runs(self) -> list[ListedRun]:
@@ -139,7 +176,22 @@ class SweepResults(Results):
         return [ListedRun(run=RunSoFar.of(run), cells=row) for run, row in pairs]
 
     def progress(self) -> Progress | None:
-        return activity.progress(self.sweep)
+        sweep = self.sweep
+        if not sweep._unfinished:
+            return None
+        done = [int(_latest(run).get("step", 0)) for run in sweep._unfinished]
+        budget = sum(run.settings["trainer.max_steps"] for run in sweep._unfinished)
+        as_of = 0.0
+        for run in sweep._all_runs():
+            with suppress(OSError):
+                as_of = max(as_of, run.files.history.stat().st_mtime)
+        return Progress(
+            runs=len(sweep.runs) + len(sweep.pending),
+            finished_runs=len(sweep.runs),
+            steps=sum(run.steps for run in sweep.runs) + sum(done),
+            steps_left=budget - sum(done),
+            as_of=as_of,
+        )
 
     def narrowed(self, run_ids: Collection[str]) -> "SweepResults":
         narrow = copy(self)
@@ -176,6 +228,25 @@ class SweepResults(Results):
         return SweepUploads(self.folder, mode, self.read)
 
 
+def _latest(run: RunSoFar) -> dict[str, Any]:
+    return next(reversed(run.sound_history()), {})
+
+
+def _listed(run: RunSoFar, cells: dict[str, Any]) -> ListedRun:
+    keys = ("model", "task", "rank", "seq_len", "bits", "seed")
+    named = {"run_id": run.run_id} | {key: run.settings.get(key) for key in keys}
+    return ListedRun(run=run, cells=named | cells)
+
+
+def _run_state(sweep: Sweep, run: RunSoFar, is_locked: bool) -> str:
+    job = sweep._jobs.get(run.run_id)
+    if job and job.state in ("queued", "running"):
+        return job.state
+    if is_locked:
+        return "running" if run.files.history.exists() else "waiting"
+    return "unfinished" if job and job.state == "unknown" else "killed"
+
+
 def _order_in_search(run: Run) -> tuple[bool, int]:
     return bool(run.settings.get("trainer.start_from")), -run.rank
 
@@ -183,3 +254,54 @@ def _order_in_search(run: Run) -> tuple[bool, int]:
 def _brief(verdict: Verdict) -> str:
     brief = verdict.saying(s for s in verdict.statements if not isinstance(s, Checkpoint))
     return f"{describe(verdict.settings)}: {brief.sentence}".removeprefix(": ")
+
+
+def _summary(sweep: Sweep) -> dict[str, Any]:
+    only = sweep.verdicts[0] if len(sweep.verdicts) == 1 else None
+    return {
+        "complete": sweep.complete,
+        "smallest_solving_rank": only and only.smallest_solving_rank,
+        "plausible_ranks": only and only.plausible_ranks,
+        "from_scratch": only and asdict(only)["from_scratch"],
+        "largest_failing_rank": only and only.largest_failing_rank,
+        "proven_lower_bound": only and only.proven_lower_bound,
+        "constructed_rank": only and only.constructed_rank,
+        "predicted_rank": only and only.predicted_rank,
+        "checkpoint": only and only.checkpoint and str(sweep.out / only.checkpoint),
+        "smallest_from_scratch": only and only.smallest_from_scratch,
+        "baselines": only and only.baselines,
+        "reference_loss": only and only.reference_loss,
+        "attention_helps": only and only.attention_helps,
+        "beats_a_proven_bound": [run.run_id for run in sweep.runs if run.beats_its_bound],
+        "runs": len(sweep.runs),
+        "swept": sweep._labels.swept,
+        "verdicts": [_stored(verdict) for verdict in sweep.verdicts],
+        "frontiers": [
+            {"designs": list(map(asdict, own.designs)), "verdict": _stored(own.verdict)}
+            for own in sweep.frontiers
+        ],
+        "unsuccessful": [
+            {"run_id": run.run_id, "status": run.status, "cause": run.cause}
+            for run in sweep.runs
+            if run.status != "ok"
+        ],
+        "pending": [asdict(run) for run in sweep.pending],
+        "superseded": [
+            {
+                "run_id": old.run.run_id,
+                "reason": old.reason,
+                **{key: old.run.settings[key] for key in ("model", "task", "rank", "seed")},
+                "loss": old.run.result and old.run.result.loss,
+            }
+            for old in sweep._superseded
+        ],
+        "damaged": sweep.damaged,
+        "settings": shared_settings(sweep),
+    }
+
+
+def _stored(verdict: Verdict) -> dict[str, Any]:
+    statements = [
+        {"statement": type(s).__name__, "basis": s.basis} | asdict(s) for s in verdict.statements
+    ]
+    return asdict(verdict) | {"statements": statements}

@@ -6,7 +6,7 @@ from typing import Literal
 
 from minrank.store.run import Run
 from minrank.verdicts import statements as says
-from minrank.verdicts.evidence import Evidence, Part
+from minrank.verdicts.evidence import Evidence, HeldOut
 from minrank.verdicts.intervals import student_margin
 from minrank.verdicts.rules import against_reference, reference_runs
 
@@ -33,7 +33,7 @@ def control_runs(evidence: Evidence) -> list[Run]:
     return reference_runs(controls) if controls.by_size else []
 
 
-def weak_reference(evidence: Evidence, part: Part) -> says.WeakReference | None:
+def weak_reference(evidence: Evidence, part: HeldOut) -> says.WeakReference | None:
     """Say if a baseline does so much better than the reference that no size can be judged."""
     reference, controls = reference_runs(evidence), control_runs(evidence)
     if _far_worse_than_linear(evidence, reference, part):
@@ -90,7 +90,7 @@ def without_attention(evidence: Evidence) -> says.WithoutAttention | None:
     return says.WithoutAttention(value=value, lower=lower, upper=upper, outcome=outcome)
 
 
-def _constant_metric(evidence: Evidence, part: Part) -> float | None:
+def _constant_metric(evidence: Evidence, part: HeldOut) -> float | None:
     """The task's own figure for the test set comes first, since its tolerance is a fraction of that."""
     stated: float | None = evidence.criterion["baseline"]
     fitted = evidence.fits.get("constant", {}).get(part)
@@ -101,12 +101,12 @@ def _have_intervals(evidence: Evidence) -> bool:
     return replace(evidence, runs=[*evidence.runs, *evidence.controls]).has_test_set
 
 
-def _far_worse_than_linear(evidence: Evidence, runs: list[Run], part: Part) -> bool:
+def _far_worse_than_linear(evidence: Evidence, runs: list[Run], part: HeldOut) -> bool:
     linear = evidence.fits.get("linear")
     return linear is not None and _far_worse(evidence, runs, linear[part], part)
 
 
-def _far_worse(evidence: Evidence, runs: list[Run], rival: float, part: Part) -> bool:
+def _far_worse(evidence: Evidence, runs: list[Run], rival: float, part: HeldOut) -> bool:
     """Whether the runs forgo much of what the rival gains on a constant, or have far more error.
 
     A cross-entropy is a logarithm already, so only other losses are compared by their ratio.

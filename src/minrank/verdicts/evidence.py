@@ -15,9 +15,9 @@ import numpy as np
 from minrank.config.catalog import Settings
 from minrank.store.baselines import Fits
 from minrank.store.run import Run, Scores
-from minrank.verdicts.intervals import Sample, Values, weighted_sum
+from minrank.verdicts.intervals import Floats, Sample, weighted_sum
 
-Part = Literal["validation", "test"]
+HeldOut = Literal["validation", "test"]
 """The data that choices are made on, and the data that verdicts come from."""
 
 COUNTED_SIZES = ("parameters", "state_size")
@@ -157,21 +157,21 @@ class Evidence:
         sizes = {len(own) for run in runs if (own := self._stored(run, "test")) is not None}
         return bool(runs) and len(sizes) <= 1
 
-    def value(self, run: Run, part: Part = "test") -> float:
+    def value(self, run: Run, part: HeldOut = "test") -> float:
         """Return a usable run's metric. With no test set, both parts stand for the held-out data."""
         if part == "test" and not run.validation and self.has_test_set:
             return float(self.scores[run.run_id]["test"].mean())
         value = (run.metrics if part == "test" else run.choosing_metrics).get(self.metric)
         return self.sign * math.inf if value is None else value
 
-    def mean(self, runs: Sequence[Run], part: Part) -> float:
+    def mean(self, runs: Sequence[Run], part: HeldOut) -> float:
         return statistics.fmean(self.value(run, part) for run in runs)
 
     def best(self, runs: Sequence[Run]) -> Run:
         """Choose one model, on the validation set."""
         return min(runs, key=lambda run: self.sign * self.value(run, "validation"))
 
-    def sample(self, run: Run, part: Part) -> Sample:
+    def sample(self, run: Run, part: HeldOut) -> Sample:
         """Return the run's loss, which is its metric times `sign`."""
         own = self._sample(run, part)
         others = [self._sample(run, "validation").deviations] if part == "test" else []
@@ -180,7 +180,7 @@ class Evidence:
         elsewhere = np.concatenate([np.zeros(0), *others])
         return weighted_sum([(self.sign, replace(own, elsewhere=elsewhere))])
 
-    def _sample(self, run: Run, part: Part) -> Sample:
+    def _sample(self, run: Run, part: HeldOut) -> Sample:
         scores = self._stored(run, part)
         if scores is None:
             return Sample(estimate=self.value(run, part), deviations=np.zeros(0))
@@ -197,7 +197,7 @@ class Evidence:
             groups[json.dumps([is_from_scratch(run), *effort])].append(run)
         return list(groups.values())
 
-    def _stored(self, run: Run, name: str) -> Values | None:
+    def _stored(self, run: Run, name: str) -> Floats | None:
         return self.scores.get(run.run_id, {}).get(name)
 
 

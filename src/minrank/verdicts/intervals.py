@@ -13,8 +13,7 @@ CONFIDENCE = 0.95
 FEWEST_GROUPS = 10
 """Fewer show too little of the tail to bound a loss from above."""
 
-Values = NDArray[np.float64]
-Source = Literal["seeds", "sequences"]
+Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,16 +21,16 @@ class Sample:
     """A metric on one part of the data, with what shows how it would vary on other such data."""
 
     estimate: float
-    deviations: Values
+    deviations: Floats
     """From the estimate: of each group of sequences or, if `resampled`, of each resample."""
     resampled: bool = False
-    elsewhere: Values = field(default_factory=lambda: np.zeros(0))
+    elsewhere: Floats = field(default_factory=lambda: np.zeros(0))
     """The deviations in other parts of the data. They show rare losses that this part may lack."""
     sequences: int = 0
     groups: int = 0
 
     @classmethod
-    def of(cls, scores: Values, groups: NDArray[np.generic] | None = None) -> "Sample":
+    def of(cls, scores: Floats, groups: NDArray[np.generic] | None = None) -> "Sample":
         """Take a score for each sequence. Sequences of one group are not independent."""
         deviations = scores - scores.mean()
         if groups is not None:
@@ -49,7 +48,7 @@ def weighted_sum(terms: Sequence[tuple[float, Sample]]) -> Sample:
     """Combine samples of the same data, group by group."""
     weights, samples = np.array([weight for weight, _ in terms]), [own for _, own in terms]
 
-    def combined(arrays: list[Values]) -> Values:
+    def combined(arrays: list[Floats]) -> Floats:
         shared = min(map(len, arrays))
         return weights @ np.stack([array[:shared] for array in arrays])
 
@@ -67,7 +66,7 @@ def weighted_sum(terms: Sequence[tuple[float, Sample]]) -> Sample:
 class Noise:
     """One source of error in a mean, and how far it alone puts each limit from the estimate."""
 
-    source: Source
+    source: Literal["seeds", "sequences"]
     count: int
     """How many seeds or sequences the mean is over."""
     below: float
@@ -143,7 +142,7 @@ def student_margin(sample: Sample) -> float:
     return _t_quantile(sample.groups) * error
 
 
-def _seed_noise(means: Values) -> list[Noise]:
+def _seed_noise(means: Floats) -> list[Noise]:
     """A single seed does not show its error."""
     if len(means) < 2:
         return []
@@ -172,13 +171,13 @@ def _sequence_noise(loss: Sample, extremes: tuple[float, float] | None = None) -
     return Noise(source="sequences", count=loss.sequences, below=below, above=above)
 
 
-def _unseen(deviations: Values, elsewhere: Values) -> float:
+def _unseen(deviations: Floats, elsewhere: Floats) -> float:
     """Return a deviation as large as the sample may have missed: up to twice its own, by its skew."""
     reach = float(deviations.max()) * (1 + max(_skew_of_sum(deviations), 0))
     return max(reach, float(elsewhere.max(initial=0)))
 
 
-def _margin(deviations: Values, unseen: float) -> float:
+def _margin(deviations: Floats, unseen: float) -> float:
     """Return how far the true mean may lie over the sample's, by Gaffke's bound.
 
     That is a quantile of the mean of the sample and one `unseen` value, under random weights that
@@ -198,7 +197,7 @@ def _margin(deviations: Values, unseen: float) -> float:
     return shift + quantile * error * _small_sample_factor(count)
 
 
-def _skew_of_sum(deviations: Values) -> float:
+def _skew_of_sum(deviations: Floats) -> float:
     """It lies from -1 to 1, which it nears where one value makes all of the spread."""
     size = float(np.linalg.norm(deviations))
     return float(((deviations / size) ** 3).sum()) if size else 0.0

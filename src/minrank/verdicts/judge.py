@@ -175,7 +175,7 @@ def _score(evidence: Evidence, results: SizeResults, size: int) -> says.Score:
     interval, reference = results.by_size[size].interval, None
     if runs := results.reference:
         value = evidence.mean(runs, "test")
-        reference = says.Reference(
+        reference = says.ReferenceModel(
             size=evidence.size(runs[0]),
             value=value,
             seeds=len(runs),

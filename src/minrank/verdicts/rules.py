@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from minrank.store.run import Run
-from minrank.verdicts.evidence import Evidence, Part, is_from_scratch
+from minrank.verdicts.evidence import Evidence, HeldOut, is_from_scratch
 from minrank.verdicts.intervals import Interval, difference_interval, mean_interval
 
 
@@ -43,7 +43,7 @@ class SizeResults:
         ]
 
 
-def judge_sizes(evidence: Evidence, part: Part = "test") -> SizeResults:
+def judge_sizes(evidence: Evidence, part: HeldOut = "test") -> SizeResults:
     """Test for enough from the top down, and for too small from the bottom up, each until it fails.
 
     The order is fixed before the test set is read, so many sizes need no wider intervals than one.
@@ -101,11 +101,11 @@ def reference_runs(evidence: Evidence) -> list[Run]:
 
 
 def against_reference(
-    evidence: Evidence, runs: Sequence[Run], reference: Sequence[Run], part: Part
+    evidence: Evidence, runs: Sequence[Run], reference: Sequence[Run], part: HeldOut
 ) -> SizeResult:
     """Compare runs with the reference, sequence by sequence."""
 
-    def excess(recipe: Sequence[Run], part: Part) -> Interval:
+    def excess(recipe: Sequence[Run], part: HeldOut) -> Interval:
         own, theirs = (
             {run.seed: evidence.sample(run, part) for run in group} for group in (recipe, reference)
         )
@@ -133,7 +133,7 @@ def against_reference(
 
 
 def _against_target(
-    evidence: Evidence, runs: Sequence[Run], target: float, part: Part
+    evidence: Evidence, runs: Sequence[Run], target: float, part: HeldOut
 ) -> SizeResult:
     """One model that meets a fixed target is all that a size needs."""
     sign, chosen = evidence.sign, evidence.best(runs)

@@ -26,7 +26,7 @@ class Effort:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reference:
+class ReferenceModel:
     """What sets the target where the task has none: the largest size or, with no test set, the best run."""
 
     size: int
@@ -117,7 +117,7 @@ class Score(Statement):
     size: int
     value: float
     target: float
-    reference: Reference | None
+    reference: ReferenceModel | None
     limit: float | None = None
     """The 95% limit on the target's side, and the test set behind it. None with no intervals."""
     sequences: int | None = None

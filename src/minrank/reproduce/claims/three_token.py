@@ -12,7 +12,7 @@ from minrank.models.constructions import temperature
 from minrank.render.charts import Figure
 from minrank.reproduce.claim import Claim, Finding, Lab, holds_if
 from minrank.store.run import Run
-from minrank.sweeps.results import Sweep
+from minrank.sweeps.record import Sweep
 from minrank.theory.certificates import best_code, constructed_rank, counted_code
 from minrank.theory.rounding import Ceiling, Floor
 from minrank.theory.witness import witness_proof
