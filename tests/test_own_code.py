@@ -17,8 +17,8 @@ from helpers import MINRANK, ROOT, summary
 from helpers import sweep as quick_sweep
 
 import minrank
-from minrank.launch.array_task import ArrayTask
 from minrank.launch.local import Stacked
+from minrank.launch.slurm import ArrayTask
 
 TASK = ["--config-dir", "own_task", "task=best_match"]
 MODEL = ["--config-dir", "own_model", "model=scaled"]

@@ -7,8 +7,7 @@ import unusual
 from helpers import attention_data, rows, run_settings, summary, sweep
 
 import minrank
-from minrank.launch.packing import pack, stack_bytes
-from minrank.launch.plan import PlannedRun
+from minrank.launch.plan import PlannedRun, pack, stack_bytes
 from minrank.launch.workers import can_fork
 from minrank.training.stopping import ending
 

@@ -26,8 +26,7 @@ from pydantic import Field
 
 from minrank.certify.results import CertificateResults
 from minrank.certify.wording import certificate_lines, describe_certificate
-from minrank.config.flags import Flags
-from minrank.config.overrides import read_keys
+from minrank.config.arguments import Flags, read_keys
 from minrank.errors import MinrankError
 from minrank.limits import Seed
 from minrank.store.files import json_text

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from minrank.config.flags import Flags
+from minrank.config.arguments import Flags
 from minrank.errors import MinrankError
 from minrank.theory.checker import Certificate, Refused, check, read_certificate
 from minrank.theory.rounding import exact

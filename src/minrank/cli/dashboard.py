@@ -25,8 +25,7 @@ from urllib.parse import urlencode
 from pydantic import Field
 from werkzeug.serving import make_server
 
-from minrank.config.flags import Flags
-from minrank.config.overrides import read_keys
+from minrank.config.arguments import Flags, read_keys
 from minrank.dashboard.app import make_app
 from minrank.errors import MinrankError
 from minrank.render import vega

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 from typing import NoReturn
 
-from minrank.config.flags import Help
+from minrank.config.arguments import Help
 from minrank.errors import MinrankError, did_you_mean
 from minrank.registry import COMMANDS
 from minrank.store.invocation import invoked

@@ -19,8 +19,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from minrank.config.flags import Flags
-from minrank.config.overrides import read_keys
+from minrank.config.arguments import Flags, read_keys
 from minrank.config.schema import check_value
 from minrank.errors import MinrankError, counted
 from minrank.registry import open_results

@@ -18,14 +18,12 @@ from hydra.core.utils import JobReturn, JobStatus, env_override, run_job
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from minrank.config.arguments import Flags
 from minrank.config.catalog import CALLBACKS, GROUPS, PLUGIN, Settings
-from minrank.config.compose import Composer, Primary, import_from
-from minrank.config.flags import Flags
+from minrank.config.compose import Composer, Primary, import_from, refuse_unknown_keys
 from minrank.config.hosting import Host, Work
-from minrank.config.keys import refuse_unknown_keys
+from minrank.config.jobs import Composed, Job, hydra_state, require_plugin
 from minrank.config.loader import raw
-from minrank.config.plugin_launcher import Job, hydra_state
-from minrank.config.points import Composed, require_plugin
 from minrank.errors import MinrankError, naming
 
 _PLUGINS = "hydra_plugins.minrank_plugins"

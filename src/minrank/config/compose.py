@@ -5,9 +5,10 @@ combination of config groups, and overrides that only replace one number or word
 """
 
 import itertools
+import math
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from hydra.core.utils import setup_globals
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from minrank.config.arguments import Axes, as_text, check_count, expand, read_overrides, with_value
 from minrank.config.catalog import (
     CALLBACKS,
     GROUPS,
@@ -31,15 +33,14 @@ from minrank.config.catalog import (
     override_key,
     prefix,
 )
-from minrank.config.code.targets import users_configs
-from minrank.config.keys import check_sizes, refuse_unknown_keys
+from minrank.config.jobs import Composed, Job, PluginLauncher
 from minrank.config.loader import Loader
 from minrank.config.names import built_in_choice
-from minrank.config.overrides import Axes, as_text, check_count, expand, read_overrides, with_value
-from minrank.config.plugin_launcher import Job, PluginLauncher
-from minrank.config.points import Composed
+from minrank.config.run_settings import CODE, SHA, users_configs
+from minrank.config.schema import check_value, show, unread_key
 from minrank.constructors import mixer_name, name_of
 from minrank.errors import MinrankError
+from minrank.limits import Count, Seed
 
 _CHOICES = (*GROUPS, CALLBACKS, "experiment")
 # Of Hydra's own values, only these are the same in every job that shares its choices.
@@ -408,3 +409,39 @@ def _refuse_job_keys(keys: Sequence[str]) -> None:
 def _refuse_job_features(composed: Composed) -> None:
     """The same keys, set in a file."""
     _refuse_job_keys([key for key, value in composed.job_features.items() if value])
+
+
+def refuse_unknown_keys(points: Iterable[Settings], allowed: Collection[str] = ()) -> None:
+    """Raise for a key that no class of these points can take, as far as conf/ tells."""
+    keys: dict[str, None] = {}
+    open_groups = {"optimizer", "hydra"}
+    for point in points:
+        keys |= dict.fromkeys(point)
+        open_groups |= {group for group in ("model", "task", "logger") if _is_users(point, group)}
+    for key in keys:
+        if key in known_keys() or key in allowed or key.endswith(("._target_", SHA, CODE)):
+            continue
+        if key.partition(".")[0] not in open_groups:
+            raise unread_key(key, "", ())
+
+
+def _is_users(point: Settings, group: str) -> bool:
+    """A hybrid also takes the keys of the mixers that it names."""
+    target = str(point.get(f"{group}._target_"))
+    return not target.startswith("minrank.") or bool(point.get(f"{group}.mixers"))
+
+
+def check_sizes(axes: Mapping[str, Sequence[Any]], sweeping: bool) -> None:
+    for key, values in axes.items():
+        if len(values) > 1 and not sweeping:
+            listed = ",".join(map(show, values[:8]))
+            raise MinrankError(f"{key}={listed} is a list of values. Add -m to sweep over it.")
+        if len(values) > 1 and key.startswith("hydra"):
+            raise MinrankError(f"{key} is one for a whole sweep. Give it a single value.")
+        if not values:
+            raise MinrankError(f"{key} has no values to sweep. A range(a,b) stops before b.")
+    check_count(math.prod(map(len, axes.values())))
+    for key, annotation in (("rank", Count), ("seed", Seed)):
+        for value in axes.get(key, []):
+            if value is not None and "${" not in str(value):
+                check_value(key, value, annotation)

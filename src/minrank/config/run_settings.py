@@ -1,8 +1,12 @@
-"""The checked and complete settings of one run, and the id that follows from them."""
+"""The checked and complete settings of one run, and the id that follows from them.
+
+Some keys are derived, to tell a run from one that other code made of the same settings.
+"""
 
 import hashlib
 import json
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -221,3 +225,93 @@ def hash_file(key: str, path: Path) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise MinrankError(f"Cannot read {path}: {error.strerror}. Check {key}.") from error
+
+
+_FRAMEWORKS = {"minrank", "torch", "lightning", "pytorch_lightning", "lightning_fabric", "numpy"}
+
+users_configs: dict[str, str] = {}
+"""The YAML files of the user's that the latest command has read, by their paths in their folder."""
+
+
+def is_framework(package: str) -> bool:
+    return package in _FRAMEWORKS
+
+
+def package_of(target: str) -> str:
+    return target.replace(":", ".").partition(".")[0]
+
+
+def own_targets(settings: Mapping[str, Any], group: str) -> tuple[str, ...]:
+    """Return each `_target_` and mixer in a group that is not ours, torch's or Lightning's.
+
+    >>> own_targets({"model._target_": "minrank.Hybrid", "model.mixers": ["gla", "a.B"]}, "model")
+    ('a.B',)
+    """
+    own = {key: value for key, value in settings.items() if key.startswith(f"{group}.")}
+    mixers = own.get("model.mixers")
+    names = [*_targets(own), *(mixers if isinstance(mixers, list | tuple) else [])]
+    dotted = {name for name in names if isinstance(name, str) and package_of(name) != name}
+    return tuple(sorted(name for name in dotted if not is_framework(package_of(name))))
+
+
+def _targets(value: object) -> Iterator[object]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from [item] if str(key).endswith("_target_") else _targets(item)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _targets(item)
+
+
+Current = Mapping[str, str | None]
+"""For each subject that has had a revision, the one that the latest command had."""
+
+# For each revision, whether it follows from another key.
+_SUBJECTS: dict[str, Callable[[str], bool]] = {
+    "task.revision": lambda key: key.startswith("task.") or key in TASK_SIZES,
+    "trainer.revision": lambda key: (
+        key in ("trainer.callbacks", "trainer.accumulate_grad_batches", "trainer.precision")
+    ),
+}
+DERIVED = (*(f"{group}.{CODE}" for group in CODE_GROUPS), *_SUBJECTS)
+
+
+def subject(settings: Settings, key: str) -> str:
+    """Return a name that is equal for the runs which get one value of a derived key from one code."""
+    if follows := _SUBJECTS.get(key):
+        own: object = {
+            k: v for k, v in identifying(settings).items() if follows(k) and k not in DERIVED
+        }
+    else:
+        own = own_targets(settings, key.partition(".")[0])
+    return f"{key} {hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()[:16]}"
+
+
+def outdated_key(settings: Settings, current: Current) -> str | None:
+    """Return a derived key in which a run differs from what the latest command would make of it."""
+    recorded = {name.partition(" ")[0] for name in current}
+    for key in (key for key in DERIVED if key in recorded):
+        if current.get(subject(settings, key), settings.get(key)) != settings.get(key):
+            return key
+    return None
+
+
+def why_superseded(settings: Settings, key: str) -> str:
+    group, _, name = key.partition(".")
+    if name == CODE and key not in settings:
+        return f"the {CODE_GROUPS[group]}'s code was not recorded then"
+    if name == CODE:
+        return f"the {CODE_GROUPS[group]}'s code has changed"
+    return f"minrank has corrected {'the training' if group == 'trainer' else 'the task'}"
+
+
+def without_implied(runs: Sequence[Settings]) -> list[Settings]:
+    """Drop each derived key that tells no runs apart which their other keys do not."""
+    implied = set()
+    for key in (key for key in DERIVED if any(key in settings for settings in runs)):
+        values = defaultdict(set)
+        for settings in runs:
+            values[subject(settings, key)].add(repr(settings.get(key)))
+        if all(len(seen) == 1 for seen in values.values()):
+            implied.add(key)
+    return [{k: v for k, v in settings.items() if k not in implied} for settings in runs]

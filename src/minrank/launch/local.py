@@ -10,11 +10,9 @@ import torch
 
 from minrank.config.code.own import code_held
 from minrank.errors import MinrankError, counted
-from minrank.launch.launcher import Launcher
-from minrank.launch.packing import pack, stack_bytes
-from minrank.launch.plan import PlannedRun
+from minrank.launch.plan import Launcher, PlannedRun, pack, stack_bytes
 from minrank.launch.queue import active_jobs, mend_record
-from minrank.launch.workers import Job, can_fork, run_in_workers
+from minrank.launch.workers import RunGroup, can_fork, run_in_workers
 from minrank.limits import Count, at_most_threads
 from minrank.store.out import OutFolder
 from minrank.training import interrupts
@@ -93,8 +91,8 @@ class Stacked(_Local):
             memory=min(_STACK_BYTES, memory / (2 * workers)),
             workers=workers,
         )
-        jobs = [Job([run.spec for run in stack], stacked=True) for stack in stacks]
-        jobs += [Job([run.spec], stacked=False) for run in runs if reasons[run.spec.run_id]]
+        jobs = [RunGroup([run.spec for run in stack], stacked=True) for stack in stacks]
+        jobs += [RunGroup([run.spec], stacked=False) for run in runs if reasons[run.spec.run_id]]
         if workers > 1:
             run_in_workers(jobs, [found[i % len(found)] for i in range(workers)], sweep, emit)
             return

@@ -1,5 +1,6 @@
-"""Turns requested settings into checked runs, before anything trains."""
+"""Turns requested settings into checked runs before anything trains, and packs them into stacks."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -28,9 +29,11 @@ from minrank.errors import MinrankError
 from minrank.limits import available_memory, require_memory
 from minrank.models.base import Model
 from minrank.signature import Signature, Split
+from minrank.store.out import OutFolder
 from minrank.tasks.base import Task
 from minrank.training.causality import require_causal
 from minrank.training.evaluation import activations, sequences_at_once
+from minrank.training.events import Emit
 from minrank.training.parts import has_position_means, parts_of
 
 # Weights, gradients and two moments, each in the run and in its stack, and a checkpoint.
@@ -150,3 +153,68 @@ def _evaluation_bytes(task: Task, model: Model, split: Split) -> int:
         positions = 1 if signature.per_sequence else split["x"].shape[1]
         numbers += 3 * count * positions * signature.output_size
     return 4 * numbers
+
+
+# A step's fixed cost, as the activations that would take as long.
+_OVERHEAD_BYTES = 2**20
+
+
+def pack(
+    runs: Sequence[PlannedRun], *, size: int, memory: float, workers: int
+) -> list[list[PlannedRun]]:
+    """Return stacks of about equal work, enough for all workers, with equal shapes together."""
+    if not runs:
+        return []
+    runs = sorted(runs, key=_shape_first)
+    count = workers * math.ceil(len(runs) / (size * workers))
+    share = sum(map(_work, runs)) / count
+    stacks: list[list[PlannedRun]] = [[]]
+    done, part = 0.0, 0
+    for run in runs:
+        belongs = int((done + _work(run) / 2) / share)
+        last = stacks[-1]
+        if last and (belongs > part or len(last) == size or stack_bytes([*last, run]) > memory):
+            stacks.append([])
+        stacks[-1].append(run)
+        done, part = done + _work(run), belongs
+    return stacks
+
+
+def stack_bytes(stack: Sequence[PlannedRun]) -> int:
+    data = {run.spec.task_key: run.data_bytes for run in stack}
+    return sum(run.model_bytes for run in stack) + sum(data.values())
+
+
+def _work(run: PlannedRun) -> float:
+    return (run.spec.trainer.max_steps + 1) * (run.model_bytes + _OVERHEAD_BYTES)
+
+
+def _shape_first(run: PlannedRun) -> tuple[int, str, str, str]:
+    return run.model_bytes, run.spec.model_key, run.spec.task_key, run.spec.optimizer_key
+
+
+class Launcher:
+    """Takes planned runs to stored results. Its constructor's arguments are `hydra.launcher.*`."""
+
+    def memory(self) -> int:
+        """Return the bytes that one run may need."""
+        return available_memory()
+
+    def check(self, runs: Sequence[PlannedRun]) -> None:
+        """Raise, before anything is written, if these runs cannot be launched."""
+
+    @property
+    def only_previews(self) -> bool:
+        """Whether this is a dry run, which prints `preview` and writes nothing."""
+        return False
+
+    def preview(self, runs: Sequence[PlannedRun], sweep: OutFolder) -> str:
+        raise NotImplementedError
+
+    def launch(self, runs: Sequence[PlannedRun], sweep: OutFolder, emit: Emit) -> None:
+        raise NotImplementedError
+
+    @property
+    def waits(self) -> bool:
+        """Whether `launch` returns only when the runs have ended."""
+        return True

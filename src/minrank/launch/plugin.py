@@ -19,16 +19,15 @@ from filelock import FileLock
 
 from minrank.config.complete import Hashes, complete
 from minrank.errors import MinrankError
-from minrank.launch.forking import names_a_scripts_class
-from minrank.launch.launcher import Launcher
 from minrank.launch.local import Basic, Stacked
-from minrank.launch.plan import PlannedRun
+from minrank.launch.plan import Launcher, PlannedRun
+from minrank.launch.workers import names_a_scripts_class
 from minrank.limits import available_memory
 from minrank.store.out import OutFolder
 from minrank.training.events import Emit, Event, Finished
 
 if TYPE_CHECKING:
-    from minrank.config.plugin_launcher import PluginLauncher
+    from minrank.config.jobs import PluginLauncher
 
 _POLL_SECONDS = 0.5
 _log = logging.getLogger(__name__)
@@ -70,7 +69,7 @@ class ThroughPlugin(Launcher):
 
     def _overrides(self, runs: Sequence[PlannedRun]) -> list[list[str]]:
         """Return what Hydra records for each run's job. A search makes runs that no one typed."""
-        from minrank.config.overrides import as_text  # It imports Hydra, which is slow.
+        from minrank.config.arguments import as_text  # It imports Hydra, which is slow.
 
         hashes: Hashes = {}
         jobs = [(complete(job.point, hashes), job.overrides) for job in self.plugin.jobs]

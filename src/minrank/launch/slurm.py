@@ -1,30 +1,33 @@
-"""The launcher for a SLURM cluster."""
+"""The launcher for a SLURM cluster, and what each task of its job arrays runs."""
 
 import os
 import re
 import shlex
 import shutil
+import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import submitit
+from submitit.core.job_environment import JobEnvironment
 from submitit.core.utils import FailedJobError, FailedSubmissionError
+from submitit.helpers import Checkpointable
 from submitit.slurm.slurm import _make_sbatch_string
 
 from minrank.errors import MinrankError, counted, first_line, naming
 from minrank.launch import queue
-from minrank.launch.array_task import ArrayTask
-from minrank.launch.forking import names_a_scripts_class
-from minrank.launch.launcher import Launcher
-from minrank.launch.packing import pack
-from minrank.launch.plan import PlannedRun
+from minrank.launch.local import Stacked
+from minrank.launch.plan import Launcher, PlannedRun, pack
+from minrank.launch.workers import names_a_scripts_class
 from minrank.limits import Count, Positive, Whole
 from minrank.store.out import OutFolder
-from minrank.training.events import Emit, Finished
+from minrank.training import interrupts
+from minrank.training.events import Emit, Event, Finished
 
 _DEFAULT_ARRAY_LIMIT = 1001
 _LONGEST_POLL_SECONDS = 15.0
@@ -263,3 +266,34 @@ def _wait(run_ids: set[str], sweep: OutFolder, emit: Emit) -> None:
         for run_id in sorted(run_id for run_id in run_ids if sweep.run(run_id).result.exists()):
             run_ids.remove(run_id)
             emit(Finished(run_id))
+
+
+class ArrayTask(Checkpointable):
+    """All progress is in the runs' folders, so a requeued task is the same call again."""
+
+    def __init__(self, runs: Sequence[PlannedRun], out: Path) -> None:
+        self.runs, self.out = runs, out
+        self.import_path = [str(Path(entry).absolute()) for entry in sys.path]
+
+    def __call__(self) -> None:
+        sys.path += [entry for entry in self.import_path if entry not in sys.path]
+        sweep = OutFolder(self.out)
+        runs = [run for run in self.runs if not sweep.run(run.spec.run_id).result.exists()]
+        out_of_time = signal.Signals[f"SIG{JobEnvironment.USR_SIG}"]
+        try:
+            with interrupts.deferred(out_of_time):
+                Stacked().train(runs, sweep, _log)
+        except interrupts.Interrupted as interrupt:
+            _log(f"Saved after {interrupt}.")
+            if interrupt.signum == out_of_time:
+                # submitit's handler is back in place, and asks SLURM for the requeue.
+                signal.raise_signal(out_of_time)
+            # If this was a preemption, the job's script now waits to be requeued.
+            sys.exit(128 + interrupt.signum)
+
+
+def _log(event: Event) -> None:
+    if isinstance(event, Finished):
+        print(f"Run {event.run_id} has ended.", flush=True)
+    elif isinstance(event, str):
+        print(event, flush=True)

@@ -1,4 +1,8 @@
-"""Trains stacks in worker processes, which start with torch and Lightning already imported."""
+"""Trains stacks in worker processes, which start with torch and Lightning already imported.
+
+A fork is cheapest, and keeps the user's classes and the data that are already built. But once anything
+has woken CUDA's driver, even `torch.cuda.is_available()`, torch fails in a fork, on the CPU too.
+"""
 
 import multiprocessing
 import os
@@ -6,17 +10,19 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from types import ModuleType
+from typing import Any
 
 import torch
 
 from minrank.config.run_settings import RunSettings
+from minrank.constructors import is_unimportable
 from minrank.errors import WriteError
-from minrank.launch.forking import Forker, forker_for
 from minrank.store.out import OutFolder
 from minrank.store.provenance import provenance
 from minrank.training import interrupts
@@ -24,16 +30,21 @@ from minrank.training.events import Emit
 from minrank.training.run_state import store_failure
 from minrank.training.runner import train_runs
 
+_TRIAL_SECONDS = 60.0
+
+Forker = Callable[..., BaseProcess]
+"""Starts a process that calls a function, which comes first, with the other arguments."""
+
 
 @dataclass(frozen=True)
-class Job:
+class RunGroup:
     specs: Sequence[RunSettings]
     stacked: bool
 
 
 @dataclass(frozen=True)
 class _Worker:
-    job: Job
+    job: RunGroup
     device: torch.device
     process: BaseProcess
 
@@ -44,7 +55,7 @@ def can_fork() -> bool:
 
 
 def run_in_workers(
-    jobs: Sequence[Job], slots: Sequence[torch.device], sweep: OutFolder, emit: Emit
+    jobs: Sequence[RunGroup], slots: Sequence[torch.device], sweep: OutFolder, emit: Emit
 ) -> None:
     """Give each job a process of its own, one for each slot at a time."""
     provenance()
@@ -87,7 +98,7 @@ def run_in_workers(
 
 
 def _start(
-    forker: Forker, job: Job, device: torch.device, sweep: OutFolder
+    forker: Forker, job: RunGroup, device: torch.device, sweep: OutFolder
 ) -> dict[Connection, _Worker]:
     receive, send = multiprocessing.Pipe(duplex=False)
     process = forker(_work, job, device, sweep, send)
@@ -95,7 +106,7 @@ def _start(
     return {receive: _Worker(job, device, process)}
 
 
-def _work(job: Job, device: torch.device, sweep: OutFolder, pipe: Connection) -> None:
+def _work(job: RunGroup, device: torch.device, sweep: OutFolder, pipe: Connection) -> None:
     # OpenMP's threads do not survive a fork, and asking for them again can hang.
     torch.set_num_threads(1)
     threading.Thread(target=_end_with_parent, daemon=True).start()
@@ -113,7 +124,7 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _left_behind(worker: _Worker, sweep: OutFolder, emit: Emit) -> list[Job]:
+def _left_behind(worker: _Worker, sweep: OutFolder, emit: Emit) -> list[RunGroup]:
     """After a process died, try its runs one by one, so that only the run at fault fails."""
     specs = [spec for spec in worker.job.specs if not sweep.run(spec.run_id).result.exists()]
     code = worker.process.exitcode or 0
@@ -123,7 +134,88 @@ def _left_behind(worker: _Worker, sweep: OutFolder, emit: Emit) -> list[Job]:
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
     if len(worker.job.specs) > 1:
         emit(f"A worker {how}. Its {len(specs)} unfinished runs are tried one at a time.")
-        return [Job([spec], worker.job.stacked) for spec in specs]
+        return [RunGroup([spec], worker.job.stacked) for spec in specs]
     guess = ", which may mean too little memory" if code == -signal.SIGKILL else ""
     store_failure(specs[0], sweep, emit, f"its process {how}{guess}")
     return []
+
+
+def forker_for(specs: Sequence[RunSettings], device: torch.device) -> Forker | None:
+    """Return how to start these runs' workers, or None if only this process can train them."""
+    if not torch.cuda.is_initialized() and _a_fork_can_train(device):
+        return _fork_this_process
+    return None if any(map(names_a_scripts_class, specs)) else _fork_a_fresh_process
+
+
+def names_a_scripts_class(spec: RunSettings) -> bool:
+    """Whether a run needs a class that another process could not import."""
+    modules = (text.replace(":", ".").rpartition(".")[0] for text in _texts(spec.flat))
+    return any(map(is_unimportable, _texts(spec.flat))) or any(
+        name == "__main__"
+        or (name in sys.modules and not getattr(sys.modules[name], "__spec__", None))
+        for name in modules
+    )
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+
+
+def _a_fork_can_train(device: torch.device) -> bool:
+    """torch cannot tell whether the driver is awake, since any library may have woken it. Trying can."""
+    trial = _fork_this_process(_take_a_step, device)
+    try:
+        trial.join(_TRIAL_SECONDS)
+    finally:
+        trial.kill()
+        trial.join()
+    return trial.exitcode == 0
+
+
+def _take_a_step(device: torch.device) -> None:
+    code = 1
+    try:
+        torch.set_num_threads(1)
+        if torch.cuda.is_available():
+            torch.cuda.init()
+        with torch.enable_grad():
+            weight = torch.ones(1, device=device, requires_grad=True)
+            weight.sum().backward()
+        torch.optim.Adam([weight]).step()
+        code = 0
+    finally:
+        os._exit(code)
+
+
+def _fork_this_process(work: Callable[..., None], *arguments: Any) -> BaseProcess:
+    process = multiprocessing.get_context("fork").Process(target=work, args=arguments)
+    process.start()
+    return process
+
+
+def _fork_a_fresh_process(work: Callable[..., None], *arguments: Any) -> BaseProcess:
+    """The server imports torch and Lightning once, and then lasts as long as this process."""
+    context = multiprocessing.get_context("forkserver")
+    # Each worker's first optimizer would import the second, which takes seconds.
+    context.set_forkserver_preload([work.__module__, "torch._dynamo"])
+    process = context.Process(target=_with_environment, args=(dict(os.environ), work, *arguments))
+    # multiprocessing would run the user's script again in each worker, and the sweep with it.
+    script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        process.start()
+    finally:
+        sys.modules["__main__"] = script
+    return process
+
+
+def _with_environment(
+    variables: dict[str, str], work: Callable[..., None], *arguments: Any
+) -> None:
+    """The server keeps the environment that it started with."""
+    os.environ.clear()
+    os.environ.update(variables)
+    work(*arguments)

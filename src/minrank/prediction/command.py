@@ -22,9 +22,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
+from minrank.config.arguments import Flags, read_keys
 from minrank.config.compose import compose_points
-from minrank.config.flags import Flags
-from minrank.config.overrides import read_keys
 from minrank.errors import MinrankError
 from minrank.prediction.choices import FamilyChoice, Method
 from minrank.render import vega

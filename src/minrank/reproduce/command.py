@@ -17,9 +17,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from minrank.config.arguments import Flags, read_keys
 from minrank.config.compose import compose_points
-from minrank.config.flags import Flags
-from minrank.config.overrides import read_keys
 from minrank.limits import Seed
 from minrank.store.out import OutFolder, nearby
 

@@ -26,7 +26,7 @@ It takes the flags and the keys of `minrank train`, except the one that it searc
 from collections.abc import Sequence
 
 from minrank.config.application import Application
-from minrank.config.overrides import read_keys
+from minrank.config.arguments import read_keys
 from minrank.errors import MinrankError
 from minrank.limits import importing_libraries
 from minrank.render import vega

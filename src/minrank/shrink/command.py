@@ -33,7 +33,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from minrank.audit.command import PretrainedKeys, read_arguments
-from minrank.config.flags import Flags
+from minrank.config.arguments import Flags
 from minrank.shrink.settings import ShrinkSettings
 
 

@@ -17,8 +17,15 @@ from typing import Any
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
-from minrank.config.revisions import DERIVED, Current, outdated_key, subject, why_superseded
-from minrank.config.run_settings import RunSettings, identifying
+from minrank.config.run_settings import (
+    DERIVED,
+    Current,
+    RunSettings,
+    identifying,
+    outdated_key,
+    subject,
+    why_superseded,
+)
 from minrank.errors import MinrankError
 from minrank.limits import Positive
 from minrank.registry import KINDS

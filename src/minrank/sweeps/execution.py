@@ -14,12 +14,10 @@ from tqdm import tqdm
 
 from minrank.config.build import forget_tasks
 from minrank.config.catalog import LAUNCHER, PLUGIN, Settings, prefix
-from minrank.config.revisions import without_implied
-from minrank.config.run_settings import RunSettings
+from minrank.config.run_settings import RunSettings, without_implied
 from minrank.config.schema import build_section, check_value
 from minrank.errors import MinrankError, counted
-from minrank.launch.launcher import Launcher
-from minrank.launch.plan import PlannedRun
+from minrank.launch.plan import Launcher, PlannedRun
 from minrank.launch.plugin import ThroughPlugin
 from minrank.store.baselines import baselines_folder
 from minrank.store.files import DamagedFile

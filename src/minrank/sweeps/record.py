@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from minrank.config.catalog import Settings
-from minrank.config.revisions import without_implied
+from minrank.config.run_settings import without_implied
 from minrank.errors import MinrankError, counted
 from minrank.launch.queue import JobReport, describe_jobs
 from minrank.render.tables import aligned

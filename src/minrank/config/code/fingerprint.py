@@ -25,9 +25,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from minrank.config.code.modules import Namespace, cells_of, files_of, imported_by, is_own
-from minrank.config.code.references import Reference, bindings, changed, used
-from minrank.config.code.source import canonical, instructions, nested, running_text, source_of
+from minrank.config.code.source import (
+    Namespace,
+    Reference,
+    bindings,
+    canonical,
+    cells_of,
+    changed,
+    files_of,
+    imported_by,
+    instructions,
+    is_own,
+    nested,
+    running_text,
+    source_of,
+    used,
+)
 
 _LITERALS = (type(None), Number, bytes, range, slice, re.Pattern, np.dtype, torch.dtype)
 _TIMES = (datetime.date, datetime.time, datetime.timedelta)

@@ -7,8 +7,7 @@ from typing import Any
 
 from minrank.config.catalog import Settings
 from minrank.config.code.fingerprint import Fingerprint, fingerprint
-from minrank.config.code.targets import own_targets, package_of, users_configs
-from minrank.config.run_settings import CODE, CODE_GROUPS
+from minrank.config.run_settings import CODE, CODE_GROUPS, own_targets, package_of, users_configs
 from minrank.constructors import resolve
 
 _held: ContextVar[dict[tuple[str, ...], Fingerprint | None] | None] = ContextVar(

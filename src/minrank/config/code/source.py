@@ -1,19 +1,23 @@
-"""Finds the source of a function that is running, and puts it in a form without comments."""
+"""Reads a user's source: a running function's text, the names that it uses, and its modules."""
 
 import ast
 import dis
 import linecache
+import os
 import sys
 import tokenize
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.machinery import SourceFileLoader
-from pathlib import Path
+from importlib.util import find_spec, resolve_name
+from pathlib import Path, PurePath
 from types import CodeType, FunctionType
+from typing import Any
 
+from minrank.config.run_settings import is_framework
 from minrank.errors import MinrankError
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -142,3 +146,185 @@ def canonical(node: object) -> object:
 def _is_remark(node: object) -> bool:
     is_lone_constant = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
     return is_lone_constant or isinstance(node, ast.Pass)
+
+
+Reference = tuple[str, ...]
+"""A name, and the attributes and text keys that follow it: `args.sizes["key"]` has three parts."""
+
+_CHANGING_METHODS = {
+    *("append", "appendleft", "extend", "insert", "add", "update", "setdefault"),
+    *("pop", "popleft", "popitem", "remove", "discard", "clear"),
+}
+
+
+def _reference(node: ast.AST) -> Reference:
+    """Return what an expression starts with, or nothing if that is not a name."""
+    match node:
+        case ast.Name(id=name):
+            return (name,)
+        case (
+            ast.Attribute(value=owner, attr=part)
+            | ast.Subscript(value=owner, slice=ast.Constant(value=str(part)))
+        ) if start := _reference(owner):
+            return (*start, part)
+    return ()
+
+
+def used(node: ast.AST) -> Iterator[Reference]:
+    if reference := _reference(node):
+        yield reference
+    else:
+        for child in ast.iter_child_nodes(node):
+            yield from used(child)
+
+
+def changed(function: ast.AST) -> Iterator[Reference]:
+    """Yield what a function keeps state in. A first part of "" stands for any other expression."""
+    sets_up = getattr(function, "name", "") in ("__init__", "__post_init__")
+    for node in ast.walk(function):
+        match node:
+            case ast.Global(names=names) | ast.Nonlocal(names=names):
+                stored = _stored_names(function)
+                yield from ((name,) for name in names if name in stored)
+            case ast.Attribute(value=ast.Name(id="self"), ctx=ast.Store()) if sets_up:
+                pass
+            case ast.Attribute(ctx=ast.Store() | ast.Del(), attr=name):
+                yield _reference(node) or ("", name)
+            case ast.Subscript(ctx=ast.Store() | ast.Del(), value=owner):
+                yield _reference(node) or _container(owner)
+            case ast.Call(func=ast.Attribute(value=owner, attr=name)) if name in _CHANGING_METHODS:
+                yield _container(owner)
+
+
+def _container(node: ast.AST) -> Reference:
+    while not _reference(node) and isinstance(node, ast.Subscript):
+        node = node.value
+    return _reference(node) or ("", getattr(node, "attr", ""))
+
+
+def _stored_names(node: ast.AST) -> set[str]:
+    names = (part for part in ast.walk(node) if isinstance(part, ast.Name))
+    return {name.id for name in names if isinstance(name.ctx, ast.Store)}
+
+
+@cache
+def bindings(text: str) -> dict[str, list[ast.stmt]]:
+    """Return the statements that give each name a value, outside functions. A class's are `Class.name`."""
+    found: dict[str, list[ast.stmt]] = {}
+
+    def visit(node: ast.AST, prefix: str) -> None:
+        names: set[str] = set()
+        match node:
+            case ast.Assign() | ast.AnnAssign() | ast.AugAssign():
+                names = _stored_names(node)
+            case ast.Import(names=aliases) | ast.ImportFrom(names=aliases):
+                names = {alias.asname or alias.name.partition(".")[0] for alias in aliases}
+            case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name):
+                names = {name}
+            case ast.ClassDef(name=name, body=body):
+                names = {name}
+                for statement in body:
+                    visit(statement, f"{prefix}{name}.")
+            case _:
+                for child in ast.iter_child_nodes(node):
+                    visit(child, prefix)
+        for name in names:
+            assert isinstance(node, ast.stmt)
+            found.setdefault(prefix + name, []).append(node)
+
+    visit(parsed(text), "")
+    return found
+
+
+Namespace = dict[str, Any]
+"""A module's globals."""
+
+
+def is_own(module: str, named_packages: Collection[str]) -> bool:
+    """An installed package counts as a user's only where a `_target_` names it."""
+    package = module.partition(".")[0]
+    if package == "__main__":
+        return True
+    if is_framework(package):
+        return False
+    place = _place(package)
+    if place is None:
+        # A module that a program made itself has no spec, and one that is built in has.
+        spec = getattr(sys.modules.get(package), "__spec__", None)
+        return spec is None and package not in sys.stdlib_module_names
+    if package in named_packages and package not in sys.stdlib_module_names:
+        return True
+    return not _is_installed(place)
+
+
+def _place(package: str) -> str | None:
+    if module := sys.modules.get(package):
+        folders = vars(module).get("__path__") or [None]
+        return vars(module).get("__file__") or next(iter(folders))
+    with suppress(ImportError, ValueError):
+        if spec := find_spec(package):
+            folders = spec.submodule_search_locations or [None]
+            return spec.origin if spec.has_location else next(iter(folders))
+    return None
+
+
+@cache
+def _is_installed(place: str) -> bool:
+    path = Path(place)
+    is_standard = path.is_relative_to(PurePath(os.__file__).parent)
+    return is_standard or bool({"site-packages", "dist-packages"} & {*path.parts})
+
+
+def imported_by(statement: ast.AST, namespace: Namespace) -> Iterator[str]:
+    """Yield the full names of the modules that a statement may import."""
+    if isinstance(statement, ast.Import):
+        yield from (alias.name for alias in statement.names)
+    elif isinstance(statement, ast.ImportFrom):
+        relative = "." * statement.level + (statement.module or "")
+        with suppress(ImportError):
+            module = resolve_name(relative, namespace.get("__package__"))
+            yield from (module, *(f"{module}.{alias.name}" for alias in statement.names))
+
+
+def cells_of(namespace: Namespace) -> list[str]:
+    """Return what has been run in a notebook, the latest last."""
+    return [cell for cell in namespace.get("_ih", []) if isinstance(cell, str)]
+
+
+def files_of(
+    namespaces: Iterable[Namespace], cells: Iterable[str], named_packages: Collection[str]
+) -> dict[str, str]:
+    """Return the text of these modules and of the user's that they import, by their relative paths."""
+    files: dict[str, str] = {}
+    waiting = list(namespaces)
+    while waiting:
+        namespace = waiting.pop()
+        if str(file := namespace.get("__file__")).endswith(".py"):
+            name, text = _relative_path(namespace), running_text(str(file))
+        elif namespace.get("__name__") == "__main__":
+            name, text = "notebook.py", _in_order(cells, cells_of(namespace))
+        else:
+            continue
+        if name in files or (not text and not file):
+            continue
+        files[name] = text
+        modules = [m for node in ast.walk(parsed(text)) for m in imported_by(node, namespace)]
+        for module in [namespace.get("__package__") or "", *modules]:
+            parts = module.split(".")
+            for parent in (".".join(parts[: count + 1]) for count in range(len(parts))):
+                if parent in sys.modules and is_own(parent, named_packages):
+                    waiting.append(vars(sys.modules[parent]))
+    return files
+
+
+def _relative_path(namespace: Namespace) -> str:
+    package = namespace.get("__package__") or ""
+    return PurePath(*package.split("."), PurePath(namespace["__file__"]).name).as_posix()
+
+
+def _in_order(cells: Iterable[str], history: list[str]) -> str:
+    places = {cell.strip(): place for place, cell in enumerate(history)}
+    own = sorted(
+        filter(None, {cell.strip() for cell in cells}), key=lambda c: (places.get(c, -1), c)
+    )
+    return "\n\n".join(f"# %%\n{cell}\n" for cell in own)
