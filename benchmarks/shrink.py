@@ -86,7 +86,7 @@ def decode(out: Path, checkpoint: str, text: str, *keys: str) -> bool:
     from transformers import AutoModelForCausalLM
 
     import minrank
-    from minrank.shrink.footprint import seconds_a_step
+    from minrank.shrink.measure import seconds_a_step
 
     folder = shrink(out, checkpoint, text, *(keys or ["share=head", "cache=0.5"]))
     original = AutoModelForCausalLM.from_pretrained(checkpoint, dtype="float32")

@@ -17,11 +17,11 @@ from tiny_models import CAUSAL, CONTEXT, ENCODERS, PLANTED, SIZE
 import minrank
 from minrank.audit.cut import remove_cut
 from minrank.data.textfile import TextFile
-from minrank.pretrained import attention, families
-from minrank.pretrained.budget import choose_cut
+from minrank.pretrained import attention
+from minrank.pretrained.attention import fit_projections
 from minrank.pretrained.loading import load
-from minrank.pretrained.losses import Loss
-from minrank.pretrained.projections import fit_projections
+from minrank.pretrained.losses import Loss, choose_cut
+from minrank.pretrained.model import FAMILIES
 from minrank.pretrained.windows import Windows
 from minrank.theory.structure import split_attention
 
@@ -290,8 +290,8 @@ def test_a_wrong_split_of_fused_weights_is_caught(audited, monkeypatch):
         weight, bias = (x.view(3, tiny.HEADS, SIZE, -1) for x in (fused.weight, fused.bias))
         return (weight[0], bias[0, ..., 0]), (weight[1], bias[1, ..., 0])
 
-    wrong = replace(families.FAMILIES["gpt_neox"], weights=as_if_not_interleaved)
-    monkeypatch.setitem(families.FAMILIES, "gpt_neox", wrong)
+    wrong = replace(FAMILIES["gpt_neox"], weights=as_if_not_interleaved)
+    monkeypatch.setitem(FAMILIES, "gpt_neox", wrong)
     with pytest.raises(minrank.MinrankError, match="do not give its queries and keys"):
         tiny.audit(audit.model["checkpoint"])
 

@@ -17,8 +17,8 @@ import transformers
 from helpers import rows, summary
 from wandb_server import Server
 
-from minrank.audit.charts import charts_of
 from minrank.audit.files import AuditFolder
+from minrank.audit.results import charts_of
 from minrank.pretrained.windows import Repeats
 
 SMALL = ["checkpoint=model", "text=a.txt", "context=32", "tokens=256", "out=out", "logger=csv"]

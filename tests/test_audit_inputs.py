@@ -13,7 +13,7 @@ from helpers import summary
 from safetensors.torch import load_file, save_file
 
 import minrank
-from minrank.audit.charts import charts_of
+from minrank.audit.results import charts_of
 from minrank.data.textfile import TextFile
 from minrank.pretrained.loading import load
 

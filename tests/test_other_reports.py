@@ -11,7 +11,7 @@ from helpers import attention_data, rows, summary
 
 from minrank.errors import MinrankError
 from minrank.reproduce import api
-from minrank.shrink import keys, latents
+from minrank.shrink import refining
 from minrank.theory.checker import read_certificate
 from minrank.theory.polynomial import feature_tables
 
@@ -79,8 +79,8 @@ def test_a_prediction_names_its_file_alone(cli):
 
 @pytest.mark.parametrize("command", ["audit", "shrink"])
 def test_a_pretrained_models_results_name_no_folder_above_their_files(cli, monkeypatch, command):
-    monkeypatch.setattr(keys, "REFINING_STEPS", 1)
-    monkeypatch.setattr(latents, "REFINING_STEPS", 1)
+    monkeypatch.setattr(refining, "KEY_STEPS", 1)
+    monkeypatch.setattr(refining, "LATENT_STEPS", 1)
     home = Path("secret-project").absolute()
     config = Path(tiny.save(tiny.build("llama"), home / "mine"), "tokenizer_config.json")
     places = {key: str(home / key) for key in ("name_or_path", "vocab_file", "merges_file")}

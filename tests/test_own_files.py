@@ -10,7 +10,7 @@ import torch
 
 import minrank
 from minrank.render.page import Page
-from minrank.shrink import fit, footprint, keys, latents
+from minrank.shrink import fit, measure, refining
 from minrank.store import owned
 from minrank.store.owned import NotOurs, OwnedFiles
 
@@ -26,13 +26,13 @@ COMMANDS = {
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, in_empty_folder):
-    monkeypatch.setattr(keys, "REFINING_STEPS", 1)
-    monkeypatch.setattr(latents, "REFINING_STEPS", 1)
+    monkeypatch.setattr(refining, "KEY_STEPS", 1)
+    monkeypatch.setattr(refining, "LATENT_STEPS", 1)
     monkeypatch.setattr(fit, "STORED_TOKENS", 48)
-    monkeypatch.setattr(footprint, "seconds_a_step", lambda *_: [1, 1])
+    monkeypatch.setattr(measure, "seconds_a_step", lambda *_: [1, 1])
     monkeypatch.setattr(Page, "standalone", lambda _: "")
-    for module in ("results", "shrink.results"):
-        monkeypatch.setattr(f"minrank.audit.{module}._page", lambda _: "")
+    for module in ("audit", "shrink"):
+        monkeypatch.setattr(f"minrank.{module}.results._page", lambda _: "")
     tiny.save(tiny.build("gpt2"), "tiny-gpt2")
     Path("text.txt").write_text(tiny.prose(), encoding="utf-8")
 

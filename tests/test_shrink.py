@@ -17,14 +17,13 @@ from tiny_models import CAUSAL, HEADS, SIZE, WIDTH
 
 import minrank
 from minrank.data.textfile import TextFile
+from minrank.pretrained.attention import fit_projections
 from minrank.pretrained.loading import load
 from minrank.pretrained.losses import cache_of
-from minrank.pretrained.projections import fit_projections
 from minrank.pretrained.windows import Windows
-from minrank.shrink import latents
-from minrank.shrink.directions import best_directions
-from minrank.shrink.keys import KeyCut
-from minrank.shrink.statistics import Activations
+from minrank.shrink import refining
+from minrank.shrink.directions import Activations, best_directions
+from minrank.shrink.refining import KeyCut
 from minrank.shrink.texts import deal_texts
 from minrank.theory.cuts import allot
 
@@ -43,9 +42,9 @@ def brief():
     """Pages and timings have tests of their own, and a few refining steps take the same path as many."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("minrank.shrink.results._page", lambda _: "")
-        patch.setattr("minrank.shrink.keys.REFINING_STEPS", 10)
-        patch.setattr("minrank.shrink.latents.REFINING_STEPS", 10)
-        patch.setattr("minrank.shrink.footprint.seconds_a_step", lambda *_: [1, 1])
+        patch.setattr("minrank.shrink.refining.KEY_STEPS", 10)
+        patch.setattr("minrank.shrink.refining.LATENT_STEPS", 10)
+        patch.setattr("minrank.shrink.measure.seconds_a_step", lambda *_: [1, 1])
         yield
 
 
@@ -323,8 +322,8 @@ def test_refining_keys_lowers_their_error_on_other_windows():
 
 
 def test_refining_a_latent_lowers_its_error_on_other_windows(monkeypatch):
-    monkeypatch.setattr(latents, "REFINING_STEPS", 100)
-    monkeypatch.setattr(latents, "_RATE", 0.01)
+    monkeypatch.setattr(refining, "LATENT_STEPS", 100)
+    monkeypatch.setattr(refining, "_LATENT_RATE", 0.01)
     torch.manual_seed(0)
     q, joint = torch.randn(24, 4, 1, 32, SIZE), torch.randn(24, 4, 32, 16) @ torch.randn(16, 16) / 4
     # A metric that misjudges the values leaves something to gain.
@@ -339,7 +338,7 @@ def test_refining_a_latent_lowers_its_error_on_other_windows(monkeypatch):
         return (outputs(joint[16:] @ (up @ down).T.float()) - outputs(joint[16:])).square().sum()
 
     with torch.no_grad():
-        refined = latents.refine_latent(
+        refined = refining.refine_latent(
             start, 6, torch.zeros(16), torch.eye(SIZE)[None], windows, "cpu"
         )
     assert error(*refined) < 0.95 * error(*start.narrow(6))

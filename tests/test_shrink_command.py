@@ -13,8 +13,8 @@ from wandb_server import Server
 
 import minrank
 from minrank.pretrained.losses import Loss
-from minrank.shrink import distillation, fit, keys, latents, stages
-from minrank.shrink.scores import Scores
+from minrank.shrink import distillation, fit, refining
+from minrank.shrink.measure import Scores
 
 SMALL = ["checkpoint=model", "text=a.txt", "context=16", "tokens=256", "cache=0.5", "curve=[]"]
 SMALL += ["out=out", "logger=csv"]
@@ -28,8 +28,8 @@ def saved(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def files(saved, in_empty_folder, monkeypatch):
-    monkeypatch.setattr(keys, "REFINING_STEPS", 5)
-    monkeypatch.setattr(latents, "REFINING_STEPS", 5)
+    monkeypatch.setattr(refining, "KEY_STEPS", 5)
+    monkeypatch.setattr(refining, "LATENT_STEPS", 5)
     monkeypatch.setattr(fit, "STORED_TOKENS", 48)
     shutil.copytree(saved, "model")
     Path("a.txt").write_text(tiny.prose(), encoding="utf-8")
@@ -84,7 +84,7 @@ def test_the_report_has_losses_baselines_sizes_and_speeds(cli, share, chart):
 
 @pytest.mark.parametrize(("after", "slower"), [(2.0, True), (0.5, False)])
 def test_slower_decoding_is_pointed_out(cli, monkeypatch, after, slower):
-    timer = "minrank.shrink.footprint.seconds_a_step"
+    timer = "minrank.shrink.measure.seconds_a_step"
     monkeypatch.setattr(timer, lambda *_: [1.0, after])
     assert ("Decoding got slower: 2.00x at batch 1" in shrink(cli)[1]) == slower
 
@@ -105,7 +105,7 @@ def test_another_budget_reuses_the_fit_and_gives_what_a_new_out_would(cli, monke
     shrink(cli)
     shrink(cli, "cache=0.25", "share=head", "out=fresh")
     monkeypatch.setattr(fit, "add_batch", None)
-    monkeypatch.setattr(keys.KeyCut, "costs_by_rank", None)
+    monkeypatch.setattr(refining.KeyCut, "costs_by_rank", None)
     assert shrink(cli, "cache=0.25", "share=head")[0] == 0
     assert Path("out", WEIGHTS).read_bytes() == Path("fresh", WEIGHTS).read_bytes()
     assert "already shrunk" in shrink(cli, "cache=0.25", "share=head")[2]
@@ -116,7 +116,7 @@ def test_another_budget_reuses_the_fit_and_gives_what_a_new_out_would(cli, monke
 def test_it_resumes_in_every_stage_and_ends_as_if_left_alone(cli, monkeypatch):
     arguments = ["share=head", "tokens=2048", "distill_steps=4", "distill_lr=0.001"]
     Path("a.txt").write_text(tiny.prose(3000), encoding="utf-8")
-    monkeypatch.setattr(stages, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(fit, "SECONDS_BETWEEN_SAVES", 0)
     shrink(cli, *arguments, "out=alone")
 
     def interrupt_second_call(owner, name):
@@ -131,7 +131,7 @@ def test_it_resumes_in_every_stage_and_ends_as_if_left_alone(cli, monkeypatch):
         monkeypatch.setattr(owner, name, counted)
         return calls
 
-    steps = [(fit, "add_batch"), (keys.KeyCut, "refine"), (distillation, "_gradients")]
+    steps = [(fit, "add_batch"), (refining.KeyCut, "refine"), (distillation, "_gradients")]
     calls = [interrupt_second_call(*step) for step in steps]
     for _ in steps:
         assert shrink(cli, *arguments)[0] == 130

@@ -10,10 +10,9 @@ import tiny_models as tiny
 import torch
 import transformers
 
+from minrank.pretrained.loading import quietly
 from minrank.pretrained.model import AuditedModel
-from minrank.pretrained.transformers_import import quietly
-from minrank.shrink.folding import fold_latent, swapped
-from minrank.shrink.pretrained import load_pretrained, save_shrunk
+from minrank.shrink.layers import fold_latent, load_pretrained, save_shrunk, swapped
 
 IDS = torch.randint(4, 260, (2, 24), generator=torch.Generator().manual_seed(0))
 GAPPED = torch.tensor([[*range(6), *range(30, 48)], [*range(3, 12), *range(20, 50, 2)]])

@@ -8,7 +8,7 @@ import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import minrank
-from minrank.pretrained.transformers_import import quietly
+from minrank.pretrained.loading import quietly
 
 WIDTH, HEADS, SIZE, CONTEXT = 32, 4, 8, 32
 PLANTED = {"layer": 1, "head": 2, "rank": 3}

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from minrank.prediction.estimate import Prediction
     from minrank.search.api import find
     from minrank.shrink.api import shrink_model
-    from minrank.shrink.pretrained import load_pretrained
+    from minrank.shrink.layers import load_pretrained
     from minrank.signature import Bound, Signature, Traits
     from minrank.store.run import Run
     from minrank.sweeps.api import load_sweep, sweep, train

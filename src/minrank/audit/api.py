@@ -9,18 +9,22 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
-from minrank.audit.files import Audit, AuditFolder
+from minrank.audit.files import Audit, AuditFolder, AuditSettings, Precision, Sharing
 from minrank.audit.measure import measure_text, settle
 from minrank.audit.results import write_audit_reports
-from minrank.audit.settings import AuditSettings, Precision, Sharing
 from minrank.audit.wording import describe_audit
 from minrank.data.textfile import TextFile, refuse_unused_field
 from minrank.errors import MinrankError
-from minrank.pretrained.inputs import Logger, checked, checkpoint_name, logger_of, open_texts
-from minrank.pretrained.loading import load, naming_memory
+from minrank.pretrained.job import (
+    Logger,
+    ProgressBar,
+    checked,
+    checkpoint_name,
+    logger_of,
+    open_texts,
+)
+from minrank.pretrained.loading import load, naming_memory, quietly, transformers
 from minrank.pretrained.losses import require_a_limit
-from minrank.pretrained.progress import ProgressBar
-from minrank.pretrained.transformers_import import quietly, transformers
 from minrank.pretrained.windows import Windows
 from minrank.render import vega
 from minrank.store.files import DamagedFile, write_json

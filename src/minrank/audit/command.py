@@ -31,7 +31,7 @@ from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from minrank.audit.settings import AuditSettings
+from minrank.audit.files import AuditSettings
 from minrank.config.arguments import Flags, parse, read_keys
 from minrank.config.catalog import read_choice
 from minrank.config.schema import build_section, check_value

@@ -7,9 +7,8 @@ from typing import Any, Literal, TypeVar
 
 from minrank.audit.files import Audit, AuditFolder
 from minrank.errors import MinrankError
-from minrank.pretrained.attention import install, restore
+from minrank.pretrained.attention import Projections, install, restore
 from minrank.pretrained.model import AuditedModel
-from minrank.pretrained.projections import Projections
 from minrank.store.files import DamagedFile
 
 Model = TypeVar("Model")

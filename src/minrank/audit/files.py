@@ -4,9 +4,12 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from os import PathLike, fspath
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field
 
 from minrank.errors import MinrankError, first_line
+from minrank.limits import Count, NonNegative, Seed
 from minrank.store.checksums import Checksum, checksum_of, require_unchanged
 from minrank.store.files import (
     FORMAT,
@@ -20,6 +23,25 @@ from minrank.store.files import (
 )
 from minrank.store.out import OutFolder
 from minrank.store.owned import OwnedFiles
+
+Context = Annotated[int, Field(ge=8, le=10**6)]
+Sharing = Literal["group", "head"]
+Precision = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditSettings:
+    """A null follows from the model, except that null `tokens` means all of the text."""
+
+    ranks: list[Count] | Count | None = None
+    loss_budget: NonNegative | None = None
+    share: Sharing | None = None
+    context: Context | None = None
+    tokens: Count | None = 8192
+    device: str = "auto"
+    dtype: Precision = "float32"
+    seed: Seed = 0
+
 
 if TYPE_CHECKING:
     from torch import Tensor

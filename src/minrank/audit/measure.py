@@ -1,24 +1,31 @@
 """The whole audit of one model on one text."""
 
 import math
-from dataclasses import asdict, replace
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
+import numpy as np
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
-from minrank.audit.files import CutMethod, Findings, Row
-from minrank.audit.heads import measure_heads, realised_rows
-from minrank.audit.moments import gather_moments
-from minrank.audit.settings import AuditSettings
+from minrank.audit.files import REALISED_TOKENS, AuditSettings, CutMethod, Findings, Row
 from minrank.errors import MinrankError
-from minrank.pretrained.budget import choose_cut
-from minrank.pretrained.check import check_full_rank, check_weights
-from minrank.pretrained.inputs import context_of
-from minrank.pretrained.losses import Scorer
+from minrank.pretrained.attention import (
+    Covariances,
+    Heads,
+    fit_projections,
+    kernel_spectrum,
+    watched,
+)
+from minrank.pretrained.job import ProgressBar, context_of
+from minrank.pretrained.losses import Scorer, check_full_rank, check_weights, choose_cut
 from minrank.pretrained.model import AuditedModel
-from minrank.pretrained.progress import ProgressBar
-from minrank.pretrained.projections import fit_projections
 from minrank.pretrained.windows import Windows
+from minrank.theory.spectra import RANK_MEASURES, factored_singular_values
+from minrank.theory.structure import split_attention
 
 _METHODS: tuple[CutMethod, ...] = ("plain", "whitened", "allotted")
 
@@ -116,3 +123,110 @@ def _row(scorer: Scorer, method: CutMethod, rank: int) -> Row:
         "key_bytes_per_token": keys,
         "value_bytes_per_token": values,
     }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Moments:
+    queries: Covariances
+    """Not centred: the mean query tells keys apart."""
+    keys: Covariances
+    """Centred: the mean key moves all of a row's scores alike."""
+    key_mean: Float[Tensor, "layers key_heads d"]
+
+
+def gather_moments(
+    audited: AuditedModel, windows: Windows, advance: Callable[[int], object]
+) -> Moments:
+    layers, d = len(audited.layers), audited.head_size
+    queries = torch.zeros(layers, audited.heads, d, d, dtype=torch.float64)
+    keys = torch.zeros(layers, audited.key_heads, d, d, dtype=torch.float64)
+    key_sum = torch.zeros(layers, audited.key_heads, d, dtype=torch.float64)
+
+    def add(layer: int, q: Heads, k: Heads, mask: Tensor | None) -> None:
+        q, k = (x.cpu().double().transpose(0, 1).flatten(1, 2) for x in (q, k))
+        queries[layer] += q.mT @ q
+        keys[layer] += k.mT @ k
+        key_sum[layer] += k.sum(1)
+
+    with watched(audited, add):
+        for batch in windows.batches("fit"):
+            audited.model.base_model(batch.inputs, use_cache=False)
+            advance(len(batch.inputs))
+    if not (queries.sum() + keys.sum()).isfinite():
+        raise MinrankError(
+            f"{audited.name} gives numbers that are not finite. Use dtype=float32, and check "
+            "its weights."
+        )
+    count = len(windows.rows["fit"]) * windows.context
+    mean = key_sum / count
+    return Moments(
+        queries=queries / count,
+        keys=keys / count - mean[..., :, None] * mean[..., None, :],
+        key_mean=mean,
+    )
+
+
+# Each window costs two decompositions of context x context numbers for every head.
+_MOST_WINDOWS, _COMPARED = 8, 4
+
+
+def realised_rows(windows: Windows) -> list[list[int]]:
+    """Return groups of windows from all over the text. A group's attention is compared."""
+    rows = windows.rows["fit"]
+    count = min(len(rows), _MOST_WINDOWS)
+    spread = [rows[index * len(rows) // count] for index in range(count)]
+    return [group.tolist() for group in np.array_split(spread, max(1, count // _COMPARED))]
+
+
+def measure_heads(
+    audited: AuditedModel, windows: Windows, moments: Moments, advance: Callable[[int], object]
+) -> list[dict[str, Any]]:
+    columns = _ranks("static", kernel_spectrum(*audited.weight_moments()))
+    columns |= _ranks("whitened", kernel_spectrum(moments.queries, moments.keys))
+    columns |= _realised(audited, windows, advance)
+    return [
+        {"layer": layer, "head": head, "key_head": head * audited.key_heads // audited.heads}
+        | {name: values[layer, head].item() for name, values in columns.items()}
+        for layer in range(len(audited.layers))
+        for head in range(audited.heads)
+    ]
+
+
+def _realised(
+    audited: AuditedModel, windows: Windows, advance: Callable[[int], object]
+) -> dict[str, Float[Tensor, "layers heads"]]:
+    sums: dict[str, Tensor] = defaultdict(
+        lambda: torch.zeros(len(audited.layers), audited.heads, dtype=torch.float64)
+    )
+
+    def add(layer: int, queries: Heads, keys: Heads, mask: Tensor | None) -> None:
+        for head in range(audited.heads):
+            q = queries[:, head, None].cpu()
+            k = keys[:, head * audited.key_heads // audited.heads, None].cpu()
+            k = k - k.mean(-2, keepdim=True)
+            attention = (q @ k.mT + (0 if mask is None else mask.cpu())).softmax(-1)
+            shares, content = split_attention(attention, windows.sinks)
+            found = _ranks("scores", factored_singular_values(q, k))
+            found |= _ranks("attention", _singular_values(attention))
+            found |= {f"{part}_share": share for part, share in shares.items()}
+            found |= _ranks("content", _singular_values(content))
+            for name, values in found.items():
+                sums[name][layer, head] += values.sum()
+
+    groups = realised_rows(windows)
+    length = REALISED_TOKENS if audited.family.causal else None
+    with watched(audited, add):
+        for rows in groups:
+            audited.model.base_model(windows.batch(rows).inputs[:, :length], use_cache=False)
+            advance(len(rows))
+    return {name: total / sum(map(len, groups)) for name, total in sums.items()}
+
+
+def _singular_values(matrix: Tensor) -> Tensor:
+    """Faster than an SVD. Attention's tiniest weights would be slow subnormals in float32."""
+    matrix = matrix.double()
+    return torch.linalg.eigvalsh(matrix @ matrix.mT).flip(-1).clamp(min=0).sqrt()
+
+
+def _ranks(name: str, singular_values: Tensor) -> dict[str, Tensor]:
+    return {f"{name}_{kind}": measure(singular_values) for kind, measure in RANK_MEASURES.items()}

@@ -5,8 +5,8 @@ from typing import Any
 
 import wandb
 
-from minrank.audit.charts import charts_of
 from minrank.audit.files import Audit, AuditFolder
+from minrank.audit.results import charts_of
 from minrank.audit.wording import answer, headline, shared_model, uncut
 from minrank.render.export import export_figure
 from minrank.tracking.uploads import Uploads, digest_of, say, table_of, with_sortable_keys

@@ -1,15 +1,152 @@
 """A model under audit, seen as layers of heads."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from minrank.errors import MinrankError
-from minrank.pretrained.families import Architecture, architecture_of
+
+Affine = tuple[Float[Tensor, "heads d width"], Float[Tensor, "heads d"]]
+"""A weight and a bias, by head."""
+
+
+Maps = Callable[[Any], tuple[Affine, ...]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    attention: str
+    """The class name of its self-attention."""
+    weights: Maps
+    """Returns the maps to queries, keys and (in a causal model) values, before norm and rotation."""
+    output: str = "o_proj"
+    """The part of a causal model's attention that joins the heads."""
+    gain: Callable[[Any], Tensor] | None = None
+    """Returns the gain of `q_norm` or `k_norm`, where each head's queries and keys have a norm."""
+    causal: bool = True
+    rotary: bool = False
+    unused_positions: int = 0
+
+    def score_weights(self, module: Any) -> tuple[Affine, Affine]:
+        """Return the queries' and the keys' maps, up to a factor that depends on the token."""
+        queries, keys, *_ = self.weights(module)
+        if self.gain is None:
+            return queries, keys
+        return _times(queries, self.gain(module.q_norm)), _times(keys, self.gain(module.k_norm))
+
+    def output_weights(self, module: Any) -> tuple[Float[Tensor, "width joined"], Tensor]:
+        part = getattr(module, self.output)
+        # GPT-2's own kind of linear layer stores its weight transposed.
+        weight = part.weight if isinstance(part, nn.Linear) else part.weight.T
+        return _with_bias(weight, part.bias)
+
+
+def _with_bias(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    return weight.detach(), weight.new_zeros(len(weight)) if bias is None else bias.detach()
+
+
+def _by_head(weight: Tensor, bias: Tensor | None, size: int) -> Affine:
+    weight, bias = _with_bias(weight, bias)
+    return weight.unflatten(0, (-1, size)), bias.unflatten(0, (-1, size))
+
+
+def _times(affine: Affine, gain: Tensor) -> Affine:
+    weight, bias = affine
+    return weight * gain.detach()[:, None], bias * gain.detach()
+
+
+def _separate(*names: str, size: str) -> Maps:
+    def weights(module: Any) -> tuple[Affine, ...]:
+        parts = [getattr(module, name) for name in names]
+        return tuple(_by_head(part.weight, part.bias, getattr(module, size)) for part in parts)
+
+    return weights
+
+
+_llama = _separate("q_proj", "k_proj", "v_proj", size="head_dim")
+_bert = _separate("query", "key", size="attention_head_size")
+
+
+def _gpt2(module: Any) -> tuple[Affine, ...]:
+    """One transposed matrix holds all queries, then all keys, then all values."""
+    weight, bias = _by_head(module.c_attn.weight.T, module.c_attn.bias, module.head_dim)
+    return tuple(zip(weight.chunk(3), bias.chunk(3), strict=True))
+
+
+def _neox(module: Any) -> tuple[Affine, ...]:
+    """One matrix holds each head's query, key and value in turn."""
+    fused = module.query_key_value
+    weight, bias = _by_head(fused.weight, fused.bias, module.head_size)
+    return tuple((weight[part::3], bias[part::3]) for part in range(3))
+
+
+_GEMMA = Architecture(
+    attention="Gemma3Attention", weights=_llama, gain=lambda norm: 1 + norm.weight, rotary=True
+)
+
+FAMILIES = {
+    "gpt2": Architecture(attention="GPT2Attention", weights=_gpt2, output="c_proj"),
+    "opt": Architecture(attention="OPTAttention", weights=_llama, output="out_proj"),
+    "gpt_neox": Architecture(
+        attention="GPTNeoXAttention", weights=_neox, output="dense", rotary=True
+    ),
+    "llama": Architecture(attention="LlamaAttention", weights=_llama, rotary=True),
+    "mistral": Architecture(attention="MistralAttention", weights=_llama, rotary=True),
+    "qwen2": Architecture(attention="Qwen2Attention", weights=_llama, rotary=True),
+    "qwen3": Architecture(
+        attention="Qwen3Attention", weights=_llama, gain=lambda norm: norm.weight, rotary=True
+    ),
+    "gemma3_text": _GEMMA,
+    "gemma3": _GEMMA,
+    "bert": Architecture(attention="BertSelfAttention", weights=_bert, causal=False),
+    "distilbert": Architecture(
+        attention="DistilBertSelfAttention",
+        weights=_separate("q_lin", "k_lin", size="attention_head_size"),
+        causal=False,
+    ),
+    "roberta": Architecture(
+        attention="RobertaSelfAttention", weights=_bert, causal=False, unused_positions=2
+    ),
+    "xlm-roberta": Architecture(
+        attention="XLMRobertaSelfAttention", weights=_bert, causal=False, unused_positions=2
+    ),
+}
+
+
+def architecture_of(name: str, config: dict[str, Any]) -> Architecture:
+    """Return the family of a model with this config, or refuse it."""
+    kind = config.get("model_type")
+    supported = f"The supported types are {', '.join(FAMILIES)}."
+    if str(kind).startswith("shrunk_"):
+        raise MinrankError(
+            f"{name} is already shrunk. Give the original checkpoint, or open this one with "
+            "minrank.load_pretrained."
+        )
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        what = f"has model type {kind}, which is not supported" if kind else "names no model_type"
+        remote = " Its own code is never run." if config.get("auto_map") else ""
+        raise MinrankError(f"{name} {what}.{remote} {supported}")
+    family = FAMILIES[kind]
+    for feature, present in (
+        ("remote code, which is never run", "AutoModel" in str(config.get("auto_map"))),
+        ("quantised weights", config.get("quantization_config")),
+        ("cross-attention", config.get("add_cross_attention")),
+        ("bidirectional attention", config.get("use_bidirectional_attention")),
+        ("is_decoder set", config.get("is_decoder") and not family.causal),
+        ("relative positions", str(config.get("position_embedding_type")).startswith("relative")),
+    ):
+        if present:
+            raise MinrankError(
+                f"{name} is a {kind} model with {feature}. That is not supported: "
+                f"give a plain {kind} checkpoint."
+            )
+    return family
+
 
 _SAMPLED_WEIGHTS = 256
 

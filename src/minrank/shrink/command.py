@@ -34,7 +34,7 @@ from dataclasses import dataclass
 
 from minrank.audit.command import PretrainedKeys, read_arguments
 from minrank.config.arguments import Flags
-from minrank.shrink.settings import ShrinkSettings
+from minrank.shrink.files import ShrinkSettings
 
 
 @dataclass(frozen=True, kw_only=True)

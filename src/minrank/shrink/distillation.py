@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from minrank.errors import MinrankError
+from minrank.pretrained.job import ProgressBar
 from minrank.pretrained.model import AuditedModel
-from minrank.pretrained.progress import ProgressBar
-from minrank.shrink.folding import swapped
-from minrank.shrink.settings import ShrinkSettings
-from minrank.shrink.stages import Stages, Tensors
+from minrank.shrink.files import ShrinkSettings
+from minrank.shrink.fit import Stages, Tensors
+from minrank.shrink.layers import swapped
 from minrank.shrink.texts import Part, fitting_inputs
 
 _WARMUP = 0.1

@@ -1,31 +1,104 @@
 """The whole shrink of one model: choose a share, build and save the model, and measure it."""
 
 import math
+import time
 from bisect import bisect_left
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from minrank.errors import MinrankError
-from minrank.pretrained.check import check_unchanged, check_weights
-from minrank.pretrained.losses import Loss
+from minrank.pretrained.attention import cut_to
+from minrank.pretrained.job import ProgressBar
+from minrank.pretrained.losses import Loss, cache_of, check_unchanged, check_weights, model_losses
 from minrank.pretrained.model import AuditedModel
-from minrank.pretrained.progress import ProgressBar
 from minrank.shrink.distillation import distil
-from minrank.shrink.files import Findings, Row, checksums
-from minrank.shrink.fit import Fit, smallest_share
-from minrank.shrink.folding import swapped
-from minrank.shrink.footprint import decoding_speeds, sizes_of
-from minrank.shrink.pretrained import load_pretrained, save_shrunk
-from minrank.shrink.scores import Scores, curve_row
-from minrank.shrink.settings import ShrinkSettings
-from minrank.shrink.stages import Stages, Tensors, identify
+from minrank.shrink.files import Findings, Method, Row, ShrinkSettings, checksums
+from minrank.shrink.fit import Fit, Stages, Tensors, identify, smallest_share
+from minrank.shrink.layers import load_pretrained, save_shrunk, swapped
 from minrank.shrink.texts import Part, Texts, with_long
+
+Subject = Callable[[], AbstractContextManager[Any]]
+"""Gives the model to measure. It is called only if the losses are not stored yet."""
+
+
+class Scores:
+    def __init__(self, fit: Fit) -> None:
+        self.fit, self.audited = fit, fit.audited
+
+    def of_model(
+        self, name: object, part: Part, subject: Subject, first: int | None = None
+    ) -> Loss:
+        """`name` is all that decides the model. With `first`, only so many windows count."""
+        original = self._losses("original", part, partial(nullcontext, self.audited.model))
+        counted = Part(part.places[:first], part.context)
+        whole = self.fit.stages.read(_stage(name, part)) if first else None
+        losses = self._losses(name, counted, subject) if whole is None else whole["losses"]
+        order = counted.text_order()
+        return Loss.of(losses[order], original[order])
+
+    def of_layers(
+        self, name: object, part: Part, build: Callable[[], list[Any]], first: int | None = None
+    ) -> Loss:
+        @contextmanager
+        def subject() -> Iterator[Any]:
+            with swapped(self.audited, build()):
+                yield self.audited.model
+
+        return self.of_model(name, part, subject, first)
+
+    def of_share(self, share: float, part: Part, first: int | None = None) -> Loss:
+        name = ["fitted", self.fit.settings.share, self.fit.settings.parts, share]
+        return self.of_layers(name, part, partial(self.fit.layers, share), first)
+
+    def baselines(self, share: float, part: Part, first: int) -> Iterator[Row]:
+        """Cuts that need no gradients, as near `share` as their ranks allow.
+
+        A cut of the keys alone keeps over half the cache. Below that, the plain SVD takes values too.
+        """
+        joined, size = self.fit.joined, self.audited.head_size
+        rank = round(2 * share * joined)
+        both = rank <= joined
+        kept = max(rank, 1) if both else rank - joined
+        method: Method = "plain_both" if both else "plain_keys"
+        loss = self.of_layers(
+            [method, kept], part, partial(self.fit.plain_layers, kept, both), first
+        )
+        yield curve_row(method, max(rank, 1) / (2 * joined), loss)
+        if (mean_rank := round((2 * share - 1) * size)) >= 1:
+
+            @contextmanager
+            def subject() -> Iterator[Any]:
+                with cut_to(self.audited, self.fit.keys, self.fit.keys.allot(mean_rank)):
+                    yield self.audited.model
+
+            loss = self.of_model(["audit", mean_rank], part, subject, first)
+            yield curve_row("audit", (1 + mean_rank / size) / 2, loss)
+
+    def _losses(self, name: object, part: Part, subject: Subject) -> Float[Tensor, "windows"]:
+        def measure() -> Tensors:
+            with subject() as model:
+                advance = self.fit.progress_bar.advance
+                return {"losses": model_losses(model, part.batches(), True, advance)}
+
+        return self.fit.stages.once(_stage(name, part), measure)["losses"]
+
+
+def _stage(name: object, part: Part) -> str:
+    return f"losses_{identify(name, part.digest())}"
+
+
+def curve_row(method: Method, cache: float, loss: Loss) -> Row:
+    return {"method": method, "cache": cache, **asdict(loss)}
+
 
 SEARCH_STEPS = 64
 """A loss budget is searched for among the multiples of 1 / SEARCH_STEPS."""
@@ -204,3 +277,74 @@ def _sizes(audited: AuditedModel, layers: list[Any]) -> Iterator[Row]:
         for head, (keys, values) in enumerate(zip(layer.key_sizes, layer.value_sizes, strict=True)):
             sizes = {"key_size": keys, "value_size": values, "full_size": audited.head_size}
             yield {"layer": index, "head": head, **sizes}
+
+
+CACHED_TOKENS, BATCH, LARGEST_CACHE = 900, 16, 10**9
+_STEPS = 6
+
+
+def sizes_of(model: Any) -> Row:
+    token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
+    cache = cache_of(model.base_model(token, use_cache=True))
+    return {
+        "cache_bytes_per_token": sum(c.keys.nbytes + c.values.nbytes for c in cache.layers),
+        "parameters": sum(weight.numel() for weight in model.parameters()),
+        "weight_bytes": sum(weight.nbytes for weight in model.parameters()),
+    }
+
+
+def timed_cache_bytes(bytes_per_token: int) -> int:
+    """Return the size of the largest cache that `decoding_speeds` gives the original model."""
+    return _largest_batch(CACHED_TOKENS, bytes_per_token) * CACHED_TOKENS * bytes_per_token
+
+
+def _largest_batch(cached: int, bytes_per_token: int) -> int:
+    return max(1, min(BATCH, LARGEST_CACHE // (cached * bytes_per_token)))
+
+
+def decoding_speeds(
+    original: Any, shrunk: Any, longest: int, advance: Callable[[int], object]
+) -> list[Row]:
+    """Time both models on one sequence, and on as large a batch as a bounded cache allows."""
+    cached = max(1, min(CACHED_TOKENS, longest - 2 * _STEPS))
+    largest = _largest_batch(cached, sizes_of(original)["cache_bytes_per_token"])
+    rows = []
+    for batch in sorted({1, largest}):
+        before, after = seconds_a_step([original, shrunk], batch, cached)
+        rows.append(
+            {
+                "batch": batch,
+                "cached_tokens": cached,
+                "tokens_per_second_before": batch / before,
+                "tokens_per_second_after": batch / after,
+                "speedup": before / after,
+            }
+        )
+        advance(1)
+    return rows
+
+
+@torch.no_grad()
+def seconds_a_step(
+    models: Sequence[Any],
+    batch: int,
+    cached: int,
+    steps: int = _STEPS,
+    clock: Callable[[], float] = time.perf_counter,
+) -> list[float]:
+    """Return each model's median time to decode a token. They take turns, and so share any noise."""
+    prompt = torch.arange(cached, device=models[0].device)[None] % models[0].config.vocab_size
+    token, states = prompt[:, -1:].expand(batch, 1), []
+    for model in models:
+        output = model.base_model(prompt, use_cache=True)
+        cache = cache_of(output)
+        cache.batch_repeat_interleave(batch)
+        states.append({name: cache for name, value in output.items() if value is cache})
+    times: list[list[float]] = [[] for _ in models]
+    for _ in range(1 + steps):
+        for model, state, own in zip(models, states, times, strict=True):
+            started = clock()
+            # Reading a number waits for the device.
+            model(token, use_cache=True, **state).logits[0, 0, 0].item()
+            own.append(clock() - started)
+    return [median(own[1:]) for own in times]

@@ -4,8 +4,8 @@ import wandb
 
 from minrank.audit.wording import shared_model
 from minrank.render.export import export_figure
-from minrank.shrink.charts import charts_of
 from minrank.shrink.files import TABLES, ShrinkFolder
+from minrank.shrink.results import charts_of
 from minrank.shrink.wording import headline
 from minrank.tracking.uploads import Uploads, digest_of, say, table_of
 
