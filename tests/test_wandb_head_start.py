@@ -8,7 +8,7 @@ import psutil
 import pytest
 from test_wandb import SWEEP, offline_runs
 
-from minrank.tracking.process import head_start
+from minrank.tracking.publisher import head_start
 
 WITH_WANDB = [{"logger._target_": "minrank.WandbLogger"}]
 

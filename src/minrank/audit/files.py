@@ -10,14 +10,16 @@ from pydantic import Field
 
 from minrank.errors import MinrankError, first_line
 from minrank.limits import Count, NonNegative, Seed
-from minrank.store.checksums import Checksum, checksum_of, require_unchanged
 from minrank.store.files import (
     FORMAT,
+    Checksum,
     DamagedFile,
     blaming,
     check_format,
+    checksum_of,
     csv_text,
     read_json,
+    require_unchanged,
     write_atomic,
     write_json,
 )

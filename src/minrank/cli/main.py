@@ -12,7 +12,7 @@ from typing import NoReturn
 from minrank.config.arguments import Help
 from minrank.errors import MinrankError, did_you_mean
 from minrank.registry import COMMANDS
-from minrank.store.invocation import invoked
+from minrank.store.provenance import invoked
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -13,9 +13,9 @@ from minrank.reproduce import claims as package
 from minrank.reproduce.claim import Claim, Lab, Paper
 from minrank.reproduce.results import ReproductionResults, describe_claim
 from minrank.store.files import csv_text
-from minrank.store.invocation import invoked
 from minrank.store.out import OutFolder
 from minrank.store.owned import Contents, OwnedFiles
+from minrank.store.provenance import invoked
 
 
 def all_claims() -> list[Claim]:

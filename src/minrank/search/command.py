@@ -31,7 +31,7 @@ from minrank.errors import MinrankError
 from minrank.limits import importing_libraries
 from minrank.render import vega
 from minrank.search.keys import SearchKeys
-from minrank.tracking.process import head_start
+from minrank.tracking.publisher import head_start
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from minrank.store.baselines import Fits
+from minrank.store.out import Fits
 from minrank.store.run import Run, Scores
 from minrank.verdicts.evidence import EFFORT, Evidence
 

@@ -40,8 +40,7 @@ from minrank.shrink.measure import shrink_and_measure, timed_cache_bytes
 from minrank.shrink.results import write_shrink_reports
 from minrank.shrink.texts import LONGER, Texts, deal_texts
 from minrank.shrink.wording import describe_shrink
-from minrank.store.checksums import checksum_of
-from minrank.store.files import DamagedFile
+from minrank.store.files import DamagedFile, checksum_of
 from minrank.store.out import OutFolder, PathName, nearby, out_path
 from minrank.store.owned import OwnedFiles
 from minrank.store.provenance import provenance

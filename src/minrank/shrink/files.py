@@ -10,13 +10,15 @@ from pydantic import Field
 from minrank.audit.files import Context, Precision
 from minrank.errors import MinrankError, first_line
 from minrank.limits import Count, Positive, Seed, Whole
-from minrank.store.checksums import Checksum, checksum_of, require_unchanged
 from minrank.store.files import (
+    Checksum,
     DamagedFile,
     blaming,
+    checksum_of,
     csv_text,
     read_json,
     remove_half_written,
+    require_unchanged,
     write_json,
 )
 from minrank.store.out import OutFolder

@@ -1,14 +1,24 @@
 """Checkpoints: tensors and plain data only, so that `weights_only` loading takes them."""
 
 import io
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from minrank.errors import MinrankError, first_line
-from minrank.store.checksums import require_sound_archive
-from minrank.store.files import FORMAT, DamagedFile, check_format, write_atomic
+from minrank.store.files import (
+    FORMAT,
+    DamagedFile,
+    check_format,
+    checksum_of,
+    require_sound_archive,
+    write_atomic,
+)
+from minrank.store.run import RunFolder
 
 
 def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
@@ -43,3 +53,38 @@ def _on_cpu(value: Any) -> Any:
         return [_on_cpu(item) for item in value]
     # A view would be saved with the storage of its whole stack.
     return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
+
+
+# Of the largest number. Rounding differs far less from machine to machine.
+_TOLERANCE = 3e-4
+
+
+@dataclass(frozen=True)
+class Probe:
+    data: dict[str, Tensor] | None
+    """For a user's task: a number for each of many sequences, in each of its arrays."""
+    x: Tensor | None
+    output: Tensor | None
+    """For a user's model: what the checkpoint beside it made of `x`."""
+
+
+def write_probe(run: RunFolder, probe: Probe) -> None:
+    write_checkpoint(run.probe, asdict(probe) | {"checkpoint": checksum_of(run.checkpoint).crc32})
+
+
+def read_probe(run: RunFolder) -> Probe | None:
+    with suppress(DamagedFile, OSError, KeyError, TypeError):
+        if run.probe.is_file():
+            stored = read_checkpoint(run.probe)
+            # A kill may have come between the checkpoint and its probe.
+            if stored.pop("checkpoint") != checksum_of(run.checkpoint).crc32:
+                stored |= {"x": None, "output": None}
+            return Probe(**stored)
+    return None
+
+
+def agree(stored: Tensor, found: Tensor) -> bool:
+    if stored.shape != found.shape:
+        return False
+    largest = float(stored.nan_to_num(0, 0, 0).abs().max()) if stored.numel() else 0.0
+    return torch.allclose(found, stored, rtol=0, atol=_TOLERANCE * largest, equal_nan=True)

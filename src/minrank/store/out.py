@@ -1,5 +1,6 @@
 """The `out` folder of a command."""
 
+import hashlib
 import itertools
 import json
 import os
@@ -17,8 +18,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
+from minrank.config.catalog import Settings
 from minrank.config.run_settings import (
     DERIVED,
+    TASK_SIZES,
     Current,
     RunSettings,
     identifying,
@@ -36,7 +39,7 @@ from minrank.store.files import (
     remove_half_written,
     write_json,
 )
-from minrank.store.invocation import Invocation, current_invocation
+from minrank.store.provenance import Invocation, current_invocation
 from minrank.store.run import Run, RunFolder, RunSoFar
 
 PathName = str | os.PathLike[str]
@@ -344,3 +347,41 @@ def _unwritable(path: Path, error: Exception) -> MinrankError:
         "it is a file" if isinstance(error, FileExistsError) else getattr(error, "strerror", error)
     )
     return MinrankError(f"Cannot write to out={path}: {reason}. Choose another out.")
+
+
+Fits = dict[str, dict[str, float]]
+"""For `constant` and `linear`: the metric on the `validation` and `test` part, and the test `loss`."""
+
+_FITS = TypeAdapter(Fits)
+
+
+def baselines_folder(out: OutFolder) -> OutFolder:
+    """Its runs are the controls of a sweep, which are no part of the grid that was asked for."""
+    out.refuse_links(out.path, ["baselines"])
+    return OutFolder(out.path / "baselines", out.follow_links)
+
+
+def fits_file(out: OutFolder, settings: Settings) -> Path:
+    """Runs that meet the same parts of the same data share one."""
+    data = {
+        key: value
+        for key, value in identifying(settings).items()
+        if key.startswith("task.") or key in (*TASK_SIZES, "trainer.validation")
+    }
+    name = hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
+    return baselines_folder(out).path / f"{name}.json"
+
+
+def write_fits(out: OutFolder, settings: Settings, fits: Fits) -> None:
+    write_json(fits_file(out, settings), {"fits": fits}, sealed=True)
+
+
+def read_fits(out: OutFolder, settings: Settings) -> Fits | None:
+    file = fits_file(out, settings)
+    if not file.exists():
+        return None
+    out.refuse_links(file.parent, [file.name])
+    try:
+        return _FITS.validate_python(read_json(file).get("fits"))
+    except ValueError as error:
+        raise DamagedFile(file, "it does not list its baselines") from error

@@ -6,39 +6,98 @@ import traceback
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import safetensors.numpy
 import yaml
 from numpy.typing import NDArray
-from pydantic import TypeAdapter
+from pydantic import BaseModel, Field, TypeAdapter
 from safetensors import SafetensorError, safe_open
 
 from minrank.config.catalog import Settings
 from minrank.config.names import with_public_names
-from minrank.config.run_settings import RunSettings
+from minrank.config.run_settings import SHA, RunSettings
 from minrank.errors import first_line
-from minrank.store.checksums import (
-    Checksum,
-    checksum_of,
-    require_sound_archive,
-    require_unchanged,
-)
-from minrank.store.fields import MOST_TRAINED_RANK, check_settings, checked_bound, checked_criterion
+from minrank.limits import Count, Seed, Whole
 from minrank.store.files import (
     FORMAT,
     WRONG_CONTENTS,
+    Checksum,
     DamagedFile,
     check_format,
+    checksum_of,
     read_json,
     remove,
     remove_half_written,
+    require_sound_archive,
+    require_unchanged,
     write_atomic,
     write_csv,
     write_json,
 )
 from minrank.store.owned import set_aside
+from minrank.theory.rounding import Ceiling, Floor
+
+MOST_TRAINED_RANK = 10**7
+"""A verdict lists the untested ranks under the one that solves, so a wild one would fill memory."""
+
+_Rank = Annotated[int, Field(ge=0, lt=10**300)]
+
+
+class _Settings(BaseModel, strict=True):
+    rank: Count
+    seed: Seed
+    model: str
+    task: str
+    optimizer: str
+    seq_len: float | None = None
+    bits: float | None = None
+    lr: float = Field(alias="optimizer.lr")
+    max_steps: Whole = Field(alias="trainer.max_steps")
+    start_from: str | None = Field(None, alias="trainer.start_from")
+
+
+class _Criterion(BaseModel, extra="allow", allow_inf_nan=False):
+    metric: str
+    target: float | None
+    maximize: bool
+    tolerance: float
+    baseline: float | None
+    absolute: bool
+
+
+class _Bound(BaseModel, extra="allow", allow_inf_nan=False):
+    name: str
+    limit: float | None
+    exact: bool
+    lower_bound: _Rank | None
+    constructed_rank: _Rank | None
+    all_inputs_bound: _Rank | None = None
+
+
+def checked_criterion(stored: Settings) -> Settings:
+    """Return a stored `Criterion`, or raise a ValueError."""
+    return dict(_Criterion.model_validate(stored))
+
+
+def checked_bound(stored: Settings, criterion: Settings | None) -> Settings:
+    """Return a stored `Bound`, with a limit that is printed to the safe side of the criterion."""
+    bound = _Bound.model_validate(stored)
+    if bound.limit is not None:
+        bound.limit = (Ceiling if criterion and criterion["maximize"] else Floor)(bound.limit)
+    return dict(bound)
+
+
+def check_settings(settings: Settings) -> None:
+    """Raise a ValueError unless the keys that verdicts and tables read have their types."""
+    _Settings.model_validate(settings)
+    for key, sha in settings.items():
+        if key.endswith(SHA):
+            named = (settings.get(key.removesuffix(SHA)), sha)
+            if not all(isinstance(text, str) for text in named):
+                raise ValueError(f"{key} is not the hash of a named file")
+
 
 Status = Literal["ok", "diverged", "failed"]
 History = list[dict[str, float]]
@@ -252,9 +311,8 @@ class RunFolder:
         try:
             with safe_open(self.scores, "numpy") as file:
                 check_format(self.scores, {"format": int((file.metadata() or {})["format"])})
-                return {
-                    _FORMAT_2_PARTS.get(name, name): file.get_tensor(name) for name in file.keys()
-                }
+                names = file.keys()
+                return {_FORMAT_2_PARTS.get(name, name): file.get_tensor(name) for name in names}
         except (OSError, SafetensorError, *WRONG_CONTENTS) as error:
             raise DamagedFile(self.scores, first_line(error)) from error
 

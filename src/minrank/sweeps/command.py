@@ -28,8 +28,7 @@ from minrank.errors import MinrankError
 from minrank.limits import importing_libraries
 from minrank.render import vega
 from minrank.store.out import OutFolder
-from minrank.tracking import agent
-from minrank.tracking.process import head_start
+from minrank.tracking.publisher import head_start, is_under_agent, joining_agent
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -37,7 +36,7 @@ def main(arguments: Sequence[str]) -> int:
     if application.only_shows:
         return application.show()
     with application.composed() as points, head_start(points, "sweep"):
-        if agent.is_under_agent():
+        if is_under_agent():
             application.check_agents_trial()
         vega.prefetch()
         with importing_libraries():
@@ -67,7 +66,7 @@ class _Train(Application):
 
         self._bring_starting_runs(work)
         trial = complete(work.points[0], {}).run_id if self.joins_agent else None
-        with agent.joining(trial) if trial else nullcontext():
+        with joining_agent(trial) if trial else nullcontext():
             super().run(work)
 
     def _bring_starting_runs(self, work: Work) -> None:

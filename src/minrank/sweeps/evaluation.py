@@ -13,9 +13,8 @@ from minrank.launch.plan import PlannedRun
 from minrank.limits import at_most_threads
 from minrank.models.backbone import Backbone
 from minrank.signature import Split
-from minrank.store.baselines import Fits, read_fits, write_fits
 from minrank.store.files import DamagedFile
-from minrank.store.out import OutFolder
+from minrank.store.out import Fits, OutFolder, read_fits, write_fits
 from minrank.sweeps.execution import Execution
 from minrank.training.baselines import fit_baselines
 from minrank.training.parts import narrowed, parts_of

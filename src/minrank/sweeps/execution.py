@@ -19,9 +19,8 @@ from minrank.config.schema import build_section, check_value
 from minrank.errors import MinrankError, counted
 from minrank.launch.plan import Launcher, PlannedRun
 from minrank.launch.plugin import ThroughPlugin
-from minrank.store.baselines import baselines_folder
 from minrank.store.files import DamagedFile
-from minrank.store.out import OutFolder, nearby, new_folder_name, out_path
+from minrank.store.out import OutFolder, baselines_folder, nearby, new_folder_name, out_path
 from minrank.store.owned import remove_derived
 from minrank.store.source import keep_source
 from minrank.sweeps.results import SweepResults

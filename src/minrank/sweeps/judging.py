@@ -8,9 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from minrank.config.catalog import Settings
 from minrank.config.run_settings import identifying
-from minrank.store.baselines import baselines_folder, read_fits
 from minrank.store.files import DamagedFile
-from minrank.store.out import OutFolder
+from minrank.store.out import OutFolder, baselines_folder, read_fits
 from minrank.store.run import Run, Scores
 from minrank.verdicts.comparison import Comparison, Frontier, frontiers, tuned
 from minrank.verdicts.evidence import Evidence

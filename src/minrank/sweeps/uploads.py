@@ -18,7 +18,7 @@ from minrank.store.out import OutFolder
 from minrank.store.run import History, Run
 from minrank.store.sharing import for_sharing, without_folders
 from minrank.sweeps.record import Sweep, shared_settings
-from minrank.tracking import agent
+from minrank.tracking import publisher as agent
 from minrank.tracking.uploads import Uploads, digest_of, table_of, with_sortable_keys
 from minrank.verdicts.labels import Labels, describe
 from minrank.verdicts.verdict import Verdict

@@ -17,7 +17,7 @@ from wandb.sdk.lib.wbauth import authenticate_session
 from minrank.errors import MinrankError, first_line
 from minrank.registry import open_results
 from minrank.store.out import OutFolder
-from minrank.tracking.process import kill_descendants
+from minrank.tracking.publisher import kill_descendants
 from minrank.tracking.uploads import Uploads, say
 
 _POLL_SECONDS = 0.3

@@ -18,10 +18,10 @@ from minrank.config.catalog import Settings
 from minrank.errors import MinrankError, first_line
 from minrank.store.out import OutFolder
 from minrank.store.sharing import for_sharing
-from minrank.tracking import agent, ledger
-from minrank.tracking.ledger import Destination, Entry
+from minrank.tracking import publisher as agent
+from minrank.tracking import server as ledger
 from minrank.tracking.loggers import WandbLogger
-from minrank.tracking.server import Server
+from minrank.tracking.server import Destination, Entry, Server
 
 _AT_ONCE, _MOST_STUCK, _MOST_SUFFIXES = 8, 64, 20
 _YEAR_SECONDS = 365 * 24 * 3600.0
@@ -101,7 +101,7 @@ class Uploads:
         if entry is None or entry.destination not in (None, self._destination(entry)):
             return None
         folders = ledger.run_folders(self.folder, entry.id or key)
-        if self.purpose == "sync" and any(map(ledger.is_unsynced, folders)):
+        if self.purpose == "sync" and any(map(agent.is_unsynced, folders)):
             return None
         return entry.digest
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from minrank.models.base import Model
 from minrank.models.encoders import unpad
 from minrank.signature import IGNORED, Signature, Split
-from minrank.store.baselines import Fits
+from minrank.store.out import Fits
 from minrank.tasks.base import Task, take
 from minrank.training.evaluation import measure
 

@@ -11,8 +11,8 @@ from minrank.config.build import build_task
 from minrank.config.run_settings import RunSettings, flat_task, identifying
 from minrank.errors import ChangedCode, MinrankError
 from minrank.signature import Split
+from minrank.store.checkpoint import Probe, agree, read_probe, write_probe
 from minrank.store.out import OutFolder, nearby
-from minrank.store.probe import Probe, agree, read_probe, write_probe
 from minrank.store.run import RunFolder
 from minrank.tasks.base import Task, take
 from minrank.training.trained import load_trained, probe_output

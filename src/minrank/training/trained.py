@@ -19,10 +19,9 @@ from minrank.models.base import Model
 from minrank.models.hybrid import Hybrid
 from minrank.models.mixers.catalog import MIXERS
 from minrank.signature import Signature
-from minrank.store.checkpoint import read_checkpoint
+from minrank.store.checkpoint import agree, read_checkpoint, read_probe
 from minrank.store.files import WRONG_CONTENTS, DamagedFile, failed_on_intact
 from minrank.store.out import PathName, nearby
-from minrank.store.probe import agree, read_probe
 from minrank.store.run import Run, RunFolder
 from minrank.store.source import where_is_copy
 from minrank.tasks.base import pad

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from minrank.config.catalog import Settings
-from minrank.store.baselines import Fits
+from minrank.store.out import Fits
 from minrank.store.run import Run, Scores
 from minrank.verdicts.intervals import Floats, Sample, weighted_sum
 
