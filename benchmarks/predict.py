@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import minrank
-from minrank.prediction.estimate import estimate
+from minrank.prediction.api import estimate
 
 Mix = Callable[[Tensor, Tensor, Tensor], Tensor]
 

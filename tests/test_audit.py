@@ -23,7 +23,7 @@ from minrank.pretrained.loading import load
 from minrank.pretrained.losses import Loss, choose_cut
 from minrank.pretrained.model import FAMILIES
 from minrank.pretrained.windows import Windows
-from minrank.theory.structure import split_attention
+from minrank.theory.attention import split_attention
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ import pytest
 from helpers import summary
 
 from minrank import Witness
-from minrank.certify.wording import certificate_lines
+from minrank.certify.results import certificate_lines
 from minrank.cli.main import main
 from minrank.registry import open_results
 from minrank.render.export import export_figure

@@ -15,8 +15,7 @@ from helpers import sweep
 from minrank.config.run_settings import RunSettings
 from minrank.dashboard.directory import ResultsDirectory
 from minrank.dashboard.lists import Asked
-from minrank.dashboard.pages import Pages
-from minrank.dashboard.status import Watcher
+from minrank.dashboard.pages import PaceWatcher, Pages
 from minrank.render.charts import Figure, figure
 from minrank.render.export import export_figure, export_table
 from minrank.render.view import COLUMN_POINTS, View, for_paper, for_screen
@@ -76,7 +75,7 @@ def make_up(trained, shape, rng):
 
 
 def exhibits(name, run_ids=()):
-    pages = Pages(ResultsDirectory(Path()), Watcher(), [name], Asked(ticked=run_ids[:30]))
+    pages = Pages(ResultsDirectory(Path()), PaceWatcher(), [name], Asked(ticked=run_ids[:30]))
     shown = [pages.results()]
     if run_ids:
         shown += [pages.compare(), pages.overlay("loss"), *map(pages.run, run_ids[:2])]

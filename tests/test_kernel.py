@@ -11,7 +11,7 @@ from minrank import KernelAttention, Signature
 from minrank.errors import UnsupportedRank
 from minrank.models.mixers.feature_maps import FeatureName
 from minrank.signature import EQUIVARIANT, LOW_RANK_OUTPUT, NONNEGATIVE_KERNEL
-from minrank.theory.kernel_sums import pairwise_means
+from minrank.theory.attention import pairwise_means
 
 MAPS = get_args(FeatureName)
 RANK = 6

@@ -8,7 +8,7 @@ from minrank.config.build import build_model, build_task
 from minrank.config.complete import complete
 from minrank.config.compose import compose_points
 from minrank.render.charts import figure
-from minrank.reproduce.claims.mixers import CLAIMS
+from minrank.reproduce.claims.field import CLAIMS
 
 ADDITIVE, DELTA_RULES = ["retnet", "gla", "mamba2"], ["deltanet", "gated_deltanet", "kda"]
 

@@ -6,11 +6,10 @@ import torch
 from helpers import attention_data, summary, sweep
 
 import minrank
-from minrank.prediction.gauss_newton import AttentionFit
-from minrank.prediction.linalg import with_one
+from minrank.prediction.fits import AttentionFit, with_one
 from minrank.prediction.rank_test import wald_test
 from minrank.theory.attention import MIXERS
-from minrank.theory.floors import equivariant_floor
+from minrank.theory.spectra import equivariant_floor
 
 SMALL = {"dim": 8, "seq_len": 6, "train_size": 300, "spectrum": "decay"}
 

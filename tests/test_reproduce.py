@@ -3,7 +3,7 @@ from pathlib import Path
 
 from helpers import rows, summary
 
-from minrank.reproduce import claim
+from minrank.reproduce import claims
 
 
 def test_a_claim_is_measured_and_stored_with_its_figure(cli):
@@ -21,12 +21,12 @@ def test_a_claim_is_measured_and_stored_with_its_figure(cli):
 
 
 def test_a_verdict_follows_the_measurement(cli, monkeypatch):
-    points = claim.Lab.points
+    points = claims.Lab.points
 
     def too_short(lab, *arguments):
         return points(replace(lab), *arguments, "trainer.max_steps=5")
 
-    monkeypatch.setattr(claim.Lab, "points", too_short)
+    monkeypatch.setattr(claims.Lab, "points", too_short)
     assert cli("reproduce", "claim=surrogate_achievability", "out=out")[0] == 0
     assert rows(name="claims.csv")[0]["verdict"] == "differs"
 

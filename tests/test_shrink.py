@@ -25,7 +25,7 @@ from minrank.shrink import refining
 from minrank.shrink.directions import Activations, best_directions
 from minrank.shrink.refining import KeyCut
 from minrank.shrink.texts import deal_texts
-from minrank.theory.cuts import allot
+from minrank.theory.spectra import allot
 
 CUTS = {
     "layer": {"cache": 0.375},

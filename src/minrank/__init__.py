@@ -23,8 +23,7 @@ if TYPE_CHECKING:
     from minrank.models.mixers.delta import DeltaNet, GatedDeltaNet, Kda
     from minrank.models.mixers.window import SlidingWindow
     from minrank.models.surrogate import Surrogate
-    from minrank.prediction.api import predict
-    from minrank.prediction.estimate import Prediction
+    from minrank.prediction.api import Prediction, predict
     from minrank.search.api import find
     from minrank.shrink.api import shrink_model
     from minrank.shrink.layers import load_pretrained

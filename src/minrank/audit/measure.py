@@ -24,8 +24,8 @@ from minrank.pretrained.job import ProgressBar, context_of
 from minrank.pretrained.losses import Scorer, check_full_rank, check_weights, choose_cut
 from minrank.pretrained.model import AuditedModel
 from minrank.pretrained.windows import Windows
+from minrank.theory.attention import split_attention
 from minrank.theory.spectra import RANK_MEASURES, factored_singular_values
-from minrank.theory.structure import split_attention
 
 _METHODS: tuple[CutMethod, ...] = ("plain", "whitened", "allotted")
 

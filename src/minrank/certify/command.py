@@ -24,8 +24,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from minrank.certify.results import CertificateResults
-from minrank.certify.wording import certificate_lines, describe_certificate
+from minrank.certify.results import CertificateResults, certificate_lines, describe_certificate
 from minrank.config.arguments import Flags, read_keys
 from minrank.errors import MinrankError
 from minrank.limits import Seed

@@ -1,5 +1,6 @@
-"""A stored certificate: what it states, and its chart."""
+"""A stored certificate: what it states, in words, as a table and as a chart."""
 
+import shlex
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -9,7 +10,7 @@ from typing import Any
 
 import altair as alt
 
-from minrank.certify.wording import certificate_lines, describe_certificate
+from minrank.certify.verify import signs
 from minrank.render.charts import finish, value_axis
 from minrank.render.page import Page
 from minrank.render.results import Exhibits, Listing, Results
@@ -26,6 +27,8 @@ from minrank.verdicts.wording import Line, sentence
 _MOST_DRAWN = 2**53
 _RANK_LABEL = "datum.value < 1e5 ? format(datum.value, ',d') : '2^' + round(log(datum.value) / LN2)"
 _COLOURS = ["#c0392b", "#2e7d32", "#6a3d9a"]
+
+_FLOORS_SHOWN = 8
 
 
 class CertificateResults(Results):
@@ -125,3 +128,37 @@ def floor_chart(floors: list[dict[str, Any]], tolerance: float, lower: int, uppe
     notes = [f"off the chart, {label}" for label in bounds if label not in drawn]
     subtitle = "\n".join(["a rank whose floor reaches the tolerance is too small", *notes])
     return finish(layers, "Proved floor on the largest error", subtitle, floors)
+
+
+def certificate_lines(c: dict[str, Any]) -> list[Line]:
+    inputs = "the witness" if c["family"] == "witness" else "all inputs"
+    source = (
+        f"{c['code']} code, {len(c['codewords']):,} listed".lstrip()
+        if c["codewords"]
+        else "an existence bound: its code is counted, and not listed"
+    )
+    proved = (
+        f"on {inputs} at bits={c['bits']} seq_len={c['seq_len']}, one nonnegative kernel head needs "
+        f"rank >= {short(c['lower_bound'], up=False)} to keep every error under "
+        f"{exact(c['tolerance'])} ({source})."
+    )
+    return [
+        Line("Proved:", proved),
+        Line("Constructed:", f"rank {short(c['upper_bound'], up=True)} is enough.{signs(c)}"),
+    ]
+
+
+def describe_certificate(c: dict[str, Any], file: str) -> str:
+    """Return what the command prints."""
+    check = f"Check it with: minrank verify {shlex.quote(file)}"
+    return "\n".join([*_floor_table(c), sentence(certificate_lines(c)), "", check])
+
+
+def _floor_table(c: dict[str, Any]) -> list[str]:
+    floors = {f["rank"]: f["error"] for f in c["error_floors"] if f["rank"] < c["lower_bound"]}
+    if not floors:
+        return []
+    powers = [rank for rank in floors if rank.bit_count() == 1]
+    shown = sorted({*powers[:: -(-len(powers) // _FLOORS_SHOWN)], max(floors)})
+    rows = [f"{short(rank, up=False):>15}  {exact(floors[rank])}" for rank in shown]
+    return [f"{'rank':>15}  proved floor on the largest error", *rows, ""]

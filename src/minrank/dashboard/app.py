@@ -1,24 +1,25 @@
-"""The dashboard's routes. A request names results by `in`, and a run by `run`."""
+"""The dashboard's routes, behind its token. A request names results by `in`, and a run by `run`."""
 
+import hashlib
+import hmac
 import threading
 from pathlib import Path
 from typing import Any, get_args
+from urllib.parse import urlencode
 
-from flask import Flask, Response, jsonify, request, url_for
+from flask import Flask, Response, abort, jsonify, redirect, request, url_for
 from werkzeug.exceptions import Unauthorized
 from werkzeug.utils import secure_filename
+from werkzeug.wrappers import Response as AnyResponse
 
-from minrank.dashboard.access import require_token
 from minrank.dashboard.directory import ResultsDirectory
 from minrank.dashboard.lists import Asked, list_entries
-from minrank.dashboard.pages import Pages, Shown
-from minrank.dashboard.status import Watcher
+from minrank.dashboard.pages import PaceWatcher, Pages, Shown
 from minrank.errors import MinrankError, check_among
 from minrank.render import vega
-from minrank.render.axes import Spacing
 from minrank.render.export import FigureFormat, TableFormat, export_figure, export_table
 from minrank.render.page import templates
-from minrank.render.view import View, for_paper, for_screen
+from minrank.render.view import Spacing, View, for_paper, for_screen
 
 _TYPES = {
     "pdf": "application/pdf",
@@ -36,10 +37,10 @@ _drawing = threading.Lock()
 
 
 def make_app(root: Path, token: str) -> Flask:
-    directory, watcher, app = ResultsDirectory(root), Watcher(), Flask(__name__)
+    directory, watcher, app = ResultsDirectory(root), PaceWatcher(), Flask(__name__)
     # Otherwise a web page could reach the dashboard by pointing its own name at loopback.
     app.config["TRUSTED_HOSTS"] = ["127.0.0.1", "localhost"]
-    require_token(app, token)
+    _require_token(app, token)
 
     def shown(page: str) -> Shown:
         pages = Pages(directory, watcher, request.args.getlist("in"), _asked())
@@ -154,3 +155,45 @@ def _render(template: str, *packages: str, **values: Any) -> str:
     source = templates("minrank.dashboard", *packages).get_template(template)
     # A file's name need not be valid UTF-8.
     return source.render(shared | values).encode(errors="backslashreplace").decode()
+
+
+def _require_token(app: Flask, token: str) -> None:
+    """Every route then needs `?token=`, or the cookie that such a request is given.
+
+    Listening on loopback is not enough: other users of the machine can reach it too.
+    """
+    digest = _digest(token)
+
+    def has_token() -> bool:
+        return hmac.compare_digest(_digest(request.args.get("token", "")), digest)
+
+    @app.before_request
+    def admit() -> AnyResponse | None:
+        cookie = request.cookies.get(_cookie_name(), "")
+        if not has_token() and not hmac.compare_digest(_digest(cookie), _digest(digest)):
+            abort(401)
+        # A browser would keep the token in its bookmarks. A script may have no cookies to follow with.
+        if "token" in request.args and request.headers.get("Sec-Fetch-Mode") == "navigate":
+            query = urlencode(
+                [pair for pair in request.args.items(multi=True) if pair[0] != "token"]
+            )
+            return redirect(f"{request.base_url}?{query}".removesuffix("?"))
+        return None
+
+    @app.after_request
+    def remember(response: Response) -> Response:
+        # A request for a foreign host gets 400, and has no port to name a cookie by.
+        if has_token() and response.status_code != 400:
+            # Strict would withhold it after the redirect, if the address was a link on another site.
+            response.set_cookie(_cookie_name(), digest, httponly=True, samesite="Lax")
+        response.headers["Referrer-Policy"] = "no-referrer"
+        return response
+
+
+def _cookie_name() -> str:
+    """A host's ports share their cookies. The port is the browser's, which a tunnel may change."""
+    return f"minrank-{request.host.partition(':')[2] or 80}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()

@@ -1,25 +1,44 @@
 """What each page shows, for the results that its address names."""
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
+from minrank.config.catalog import Settings
 from minrank.config.schema import show
-from minrank.dashboard.comparing import Comparison, Overlay
 from minrank.dashboard.directory import ResultsDirectory
-from minrank.dashboard.lists import Asked, FolderRun, Listed, list_runs, runs_in, runs_table
-from minrank.dashboard.query import distinct
-from minrank.dashboard.status import Watcher
-from minrank.errors import MinrankError
-from minrank.render.results import Exhibits, Results
-from minrank.render.run_charts import run_charts
-from minrank.render.tables import as_table
+from minrank.dashboard.lists import (
+    Asked,
+    FolderRun,
+    Selection,
+    distinct,
+    list_runs,
+    runs_in,
+    runs_table,
+)
+from minrank.errors import MinrankError, counted
+from minrank.render.charts import Charts
+from minrank.render.rank_charts import rank_curve
+from minrank.render.results import Exhibits, Progress, Results, State
+from minrank.render.run_charts import overlay, run_charts
+from minrank.render.tables import answers, as_table, drawable
 from minrank.store.files import DamagedFile
-from minrank.verdicts.labels import describe, subject
+from minrank.store.run import RunSoFar
+from minrank.verdicts.labels import Labels, describe, subject
+from minrank.verdicts.verdict import Verdict
 
 _MOST_SWEPT = 8
 _FACTS = ("status", "solved", "steps", "best_step", "parameters", "state_size", "device", "commit")
+
+_MEANINGS: dict[State, str] = {
+    "running": "Answers are from the runs that have finished so far.",
+    "queued": "It is waiting in SLURM's queue.",
+    "killed": "It stopped before its end, so what it shows is not final.",
+    "unfinished": "It was submitted to SLURM, which cannot be asked about it from here.",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,9 +51,55 @@ class Shown:
     lasting_names: dict[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, kw_only=True)
+class WorkStatus:
+    """What a page says of work that has not finished."""
+
+    state: State
+    meaning: str
+    progress: Progress | None
+    time_left: str | None
+    commands: list[str]
+    resume: str | None
+    """None also if no command started it, but a call from Python."""
+
+
+class PaceWatcher:
+    """Takes the pace of each running folder from the steps that it has been seen to store."""
+
+    def __init__(self) -> None:
+        self._first_seen: dict[Path, Progress] = {}
+
+    def status(self, results: Results) -> WorkStatus:
+        folder, state, progress = results.folder, results.state(), results.progress()
+        commands = folder.commands()
+        latest = commands[-1] if commands else None
+        return WorkStatus(
+            state=state,
+            meaning="" if state == "running" and not progress else _MEANINGS.get(state, ""),
+            progress=progress,
+            time_left=self._time_left(folder.path, progress if state == "running" else None),
+            commands=[str(command) for command in commands if command],
+            resume=latest.resuming(folder.path) if latest and state == "killed" else None,
+        )
+
+    def _time_left(self, path: Path, now: Progress | None) -> str | None:
+        first = self._first_seen.get(path)
+        # Steps that were stored before the folder's latest command began say nothing of its pace.
+        if now is None or now.as_of < (path / "minrank.json").stat().st_mtime:
+            self._first_seen.pop(path, None)
+            return None
+        if first is None or first.runs != now.runs or first.steps_left < now.steps_left:
+            self._first_seen[path] = first = now
+        if first.steps_left == now.steps_left or now.as_of <= first.as_of:
+            return None
+        pace = (first.steps_left - now.steps_left) / (now.as_of - first.as_of)
+        return duration(now.steps_left / pace)
+
+
 class Pages:
     def __init__(
-        self, directory: ResultsDirectory, watcher: Watcher, names: Sequence[str], asked: Asked
+        self, directory: ResultsDirectory, watcher: PaceWatcher, names: Sequence[str], asked: Asked
     ) -> None:
         if not names:
             raise MinrankError("Tick the sweeps to compare, or open one, in the list of results.")
@@ -97,7 +162,7 @@ class Pages:
         return Shown(template="run.html", values=values, exhibits=(run_charts(run), tables))
 
     def compare(self) -> Shown:
-        comparison = Comparison({name: self._narrowed(name) for name in self._all})
+        comparison = _SideBySide({name: self._narrowed(name) for name in self._all})
         charts, tables = comparison.exhibits()
         values = {
             "title": "Comparison",
@@ -112,7 +177,7 @@ class Pages:
         rows = [row for row in self._runs.rows if row.key in self._asked.ticked]
         if not rows:
             raise MinrankError("Tick the runs to overlay first.")
-        overlay = Overlay([(row.item.folder, row.item.listed.run) for row in rows])
+        overlay = _Overlay([(row.item.folder, row.item.listed.run) for row in rows])
         differences = [
             {"run_id": row.cells["run_id"], "sweep": row.cells.get("sweep")}
             | own
@@ -129,7 +194,7 @@ class Pages:
         return Shown(template="overlay.html", values=values, exhibits=exhibits)
 
     @cached_property
-    def _runs(self) -> Listed[FolderRun]:
+    def _runs(self) -> Selection[FolderRun]:
         return list_runs(self._all, self._asked)
 
     def _narrowed(self, name: str) -> Results:
@@ -154,3 +219,92 @@ class Pages:
 
 def _pairs(noun: str, values: dict[str, Any]) -> list[list[Any]]:
     return [[noun, "value"], *([key, value] for key, value in values.items() if value is not None)]
+
+
+class _SideBySide:
+    """Several sweeps' verdicts, each named by the settings that set it apart."""
+
+    def __init__(self, sweeps: Mapping[str, Results]) -> None:
+        self._sweeps = sweeps
+        self._states = {name: results.state() for name, results in sweeps.items()}
+        found = [(name, *pair) for name, results in sweeps.items() for pair in results.verdicts()]
+        labels = Labels([settings for _, _, settings in found], ["trainer.start_from"])
+        self._verdicts = [
+            (name, verdict, describe(labels.group(settings) | verdict.settings))
+            for name, verdict, settings in found
+        ]
+
+    def warnings(self) -> list[str]:
+        lines = [
+            f"{name} is {state}: its answers are not final."
+            for name, state in self._states.items()
+            if self._is_open(name)
+        ]
+        groups = self._by_metric().values()
+        if len(groups) > 1:
+            lines.append(
+                "These sweeps are judged by different metrics, so each metric has a chart."
+            )
+        if any(len({verdict.target for verdict in group.values()}) > 1 for group in groups):
+            lines.append("The targets differ, so an equal rank need not mean an equal result.")
+        return lines
+
+    def exhibits(self) -> Exhibits:
+        charts: Charts = {
+            f"comparison_{metric}": partial(rank_curve, list(group.values()), list(group))
+            for metric, group in self._by_metric().items()
+        }
+        rows = []
+        for name, verdict, differences in self._verdicts:
+            (answer,) = answers([verdict], is_final=not self._is_open(name))
+            about = {"sweep": name, "state": self._states[name], "setting": None}
+            rows.append(
+                about | {"target": verdict.target} | answer | {"setting": differences or None}
+            )
+        silent = self._sweeps.keys() - {name for name, _, _ in self._verdicts}
+        rows += [{"sweep": name, "state": self._states[name]} for name in sorted(silent)]
+        return charts, {"comparison": as_table(rows)}
+
+    def _is_open(self, name: str) -> bool:
+        return self._states[name] not in ("finished", "has problems")
+
+    def _by_metric(self) -> dict[str, dict[str, Verdict]]:
+        groups: dict[str, dict[str, Verdict]] = defaultdict(dict)
+        for name, verdict, differences in self._verdicts:
+            if drawable(verdict):
+                source = f"{name}, {self._states[name]}" if self._is_open(name) else name
+                label = f"{differences} ({source})" if differences else source
+                groups[verdict.metric][label] = verdict
+        return groups
+
+
+class _Overlay:
+    """Runs on one chart, each named by the settings that set it apart."""
+
+    def __init__(self, runs: Sequence[tuple[str, RunSoFar]]) -> None:
+        """Each run comes with its folder's name."""
+        labels = Labels([run.settings for _, run in runs])
+        self.differences: list[Settings] = [labels.of(run.settings) for _, run in runs]
+        names = list(map(describe, self.differences))
+        counts = Counter(names)
+        self._runs = {
+            name if name and counts[name] == 1 else f"{name} ({folder} {run.run_id})".strip(): run
+            for name, (folder, run) in zip(names, runs, strict=True)
+        }
+        recorded = (key for _, run in runs for row in run.sound_history() for key in row)
+        self.metrics = [key for key in dict.fromkeys(recorded) if key != "step"]
+
+    def charts(self, metric: str) -> Charts:
+        return {"overlay": partial(overlay, self._runs, metric)}
+
+
+def duration(seconds: float) -> str:
+    """Round a time to one unit.
+
+    >>> duration(0.2), duration(100), duration(30_000)
+    ('1 second', '2 minutes', '8 hours')
+    """
+    for unit, size in (("day", 86_400), ("hour", 3600), ("minute", 60)):
+        if seconds >= 1.5 * size:
+            return counted(round(seconds / size), unit)
+    return counted(max(1, round(seconds)), "second")

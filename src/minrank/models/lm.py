@@ -11,8 +11,8 @@ from minrank.models.attention import Block
 from minrank.models.hybrid import Hybrid
 from minrank.models.mixers.attention import SoftmaxMixer
 from minrank.models.mixers.base import Mixer, MixerShape
+from minrank.theory.attention import split_attention
 from minrank.theory.spectra import RANK_MEASURES
-from minrank.theory.structure import split_attention
 
 # The scale of the learned positions. Larger tokens would drown them for hundreds of steps.
 _EMBEDDING_SCALE = 0.1

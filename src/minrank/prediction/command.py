@@ -25,7 +25,7 @@ from typing import Literal
 from minrank.config.arguments import Flags, read_keys
 from minrank.config.compose import compose_points
 from minrank.errors import MinrankError
-from minrank.prediction.choices import FamilyChoice, Method
+from minrank.prediction import FamilyChoice, Method
 from minrank.render import vega
 from minrank.store.out import OutFolder, nearby
 

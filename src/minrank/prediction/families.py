@@ -1,16 +1,24 @@
-"""Fits one family of mixers to the data, and says whether it suits them."""
+"""Fits one family of mixers to the data, and says whether it suits them.
 
+It does if its residuals look like noise. A wrong model would give a confident wrong rank.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from minrank.prediction.checks import LIMIT, ROUNDING, misfit
-from minrank.prediction.choices import Family
-from minrank.prediction.fixed_operator import fit_fixed_operator
-from minrank.prediction.gauss_newton import NOISE_FLOOR, AttentionFit, Fit
-from minrank.prediction.linalg import inverse_root
+from minrank.prediction import Family
+from minrank.prediction.fits import (
+    NOISE_FLOOR,
+    AttentionFit,
+    KernelFit,
+    fit_fixed_operator,
+    inverse_root,
+    least_squares,
+)
 from minrank.prediction.rank_test import RankTest, tail_test, wald_test
 from minrank.theory.spectra import energy_rank
 
@@ -18,6 +26,12 @@ _REWEIGHTINGS = 2
 _BEATEN = 1.5
 _LEAST_F_RATIO = 6.0
 _MIXERS_MEASURED = 64
+
+ROUNDING = 1e-6
+"""A residual under this share of Y's power is rounding error, which need not look like noise."""
+
+LIMIT = 5.0
+"""The most standard deviations that a check may be off by."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +47,7 @@ class Problem:
 class Attempt:
     family: Family
     causal: bool
-    fit: Fit
+    fit: KernelFit
     weighting: Float[Tensor, "e e"]
     """The fit is of Y times this, which evens out the noise."""
     unexplained: float
@@ -53,7 +67,7 @@ def attempt(problem: Problem, family: Family, causal: bool, rival: float) -> Att
     """`rival` is the share left by a family that already fits. Fits far above it end early."""
     x, y = problem.x, problem.y
 
-    def give_up(fit: Fit, gain: float) -> bool:
+    def give_up(fit: KernelFit, gain: float) -> bool:
         beaten = gain < 0.05 and fit.noise > _BEATEN * rival
         stuck = gain < 0.002 and fit.noise > ROUNDING
         return beaten or (stuck and (_by_chance(fit, fit.noise) or misfit(x, fit)[0] > 4 * LIMIT))
@@ -106,7 +120,7 @@ def mask_could_win(problem: Problem, found: Attempt, rival: float) -> bool:
     return any(fitter.evaluate(kernel)[0].noise < _BEATEN * rival for kernel in kernels)
 
 
-def _noise_whitening(fit: Fit) -> Tensor | None:
+def _noise_whitening(fit: KernelFit) -> Tensor | None:
     """Return a map that evens the noise over Y's columns, if it is more uneven than chance."""
     flat = fit.residual.flatten(0, 1)
     covariance = flat.T @ flat / len(flat)
@@ -118,16 +132,50 @@ def _noise_whitening(fit: Fit) -> Tensor | None:
     return inverse_root(covariance, floor=NOISE_FLOOR)
 
 
-def _by_chance(fit: Fit, unexplained: float) -> bool:
+def _by_chance(fit: KernelFit, unexplained: float) -> bool:
     """Searching over K explains about three times as much of pure noise as a linear fit would."""
     count = fit.residual.numel()
     explained = count - unexplained * (count - fit.parameters)
     return explained < _LEAST_F_RATIO * fit.parameters * unexplained
 
 
-def _objection(x: Tensor, fit: Fit, unexplained: float) -> str | None:
+def _objection(x: Tensor, fit: KernelFit, unexplained: float) -> str | None:
     if _by_chance(fit, unexplained):
         return "it explains no more of Y than chance would"
     if unexplained > ROUNDING and (worst := misfit(x, fit))[0] > LIMIT:
         return f"{worst[1]} ({worst[0]:.0f} standard deviations)"
     return None if fit.converged else "the fit did not converge"
+
+
+def misfit(x: Float[Tensor, "s n d"], fit: KernelFit) -> tuple[float, str]:
+    """Return the worst check, in standard deviations, and what it found."""
+    return max(_checks(x, fit))
+
+
+def _checks(x: Tensor, fit: KernelFit) -> Iterator[tuple[float, str]]:
+    flat = fit.residual.flatten(0, 1)
+    residual = fit.residual @ inverse_root(flat.T @ flat / len(flat))
+    count, length, width = residual.shape
+
+    energy = residual.square().sum(-1)
+    together = residual.sum(1).square().sum(-1) - energy.sum(1)
+    # Fitting removes some of what a sequence's residuals share, by at most this much.
+    allowance = (length - 1) * fit.parameters / count
+    shared = max(together.mean().item(), -together.mean().item() - allowance)
+    yield shared / _standard_error(together), "residuals within a sequence are correlated"
+
+    for features in (x, x.mean(1, keepdim=True).expand_as(x), x.roll(1, 1), x.roll(-1, 1)):
+        explained = (features @ least_squares(features, residual)).square().sum().item()
+        freedom = width * features.shape[-1]
+        yield (
+            (explained - freedom) / (2 * freedom) ** 0.5,
+            "X still predicts the residuals linearly",
+        )
+
+    size = x.square().sum(-1).argsort(1).argsort(1) - (length - 1) / 2
+    trend = (size * energy).sum(1)
+    yield trend.mean().item() / _standard_error(trend), "residuals grow with the size of a token"
+
+
+def _standard_error(values: Tensor) -> float:
+    return max(values.std().item() / len(values) ** 0.5, torch.finfo(values.dtype).tiny)

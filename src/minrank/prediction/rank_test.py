@@ -7,7 +7,7 @@ from jaxtyping import Float
 from scipy import special
 from torch import Tensor
 
-from minrank.prediction.linalg import inverse_root
+from minrank.prediction.fits import inverse_root
 
 LEVEL = 1e-3
 """The chance of reporting a direction that is not there."""

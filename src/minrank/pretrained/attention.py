@@ -16,7 +16,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from minrank.pretrained.loading import transformers
 from minrank.pretrained.model import AuditedModel
-from minrank.theory.cuts import allot, roots, whitened_svd
+from minrank.theory.spectra import allot, roots, whitened_svd
 
 Covariances = Float[Tensor, "layers heads d d"]
 Ranks = Int[Tensor, "layers units"]

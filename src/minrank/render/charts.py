@@ -8,9 +8,8 @@ from typing import Any
 
 import altair as alt
 
-from minrank.render.axes import scale_for, spacing_for, ticks_for
 from minrank.render.tables import cell
-from minrank.render.view import Spec, wrap_text
+from minrank.render.view import Spec, scale_for, spacing_for, ticks_for, wrap_text
 
 Charts = dict[str, Callable[[], Spec]]
 """Each is drawn only when it is asked for."""

@@ -1,5 +1,6 @@
-"""Verdicts as charts: the metric by rank, and the rank that a task needs by its size."""
+"""Verdicts as charts: the metric by rank, the rank needed by a task's size, and the frontier."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import altair as alt
 from minrank.render.charts import (
     PLAIN,
     PROVED,
+    TARGET,
     axis_title,
     colours,
     dashes,
@@ -17,7 +19,8 @@ from minrank.render.charts import (
     target_lines,
     value_axis,
 )
-from minrank.render.view import Spec
+from minrank.render.view import Spec, spacing_for
+from minrank.verdicts.comparison import Frontier
 from minrank.verdicts.labels import describe
 from minrank.verdicts.verdict import Verdict
 from minrank.verdicts.wording import STATES, metric_name, size_name
@@ -31,6 +34,10 @@ _SHAPES = {
     "too small": _CROSS,
 }
 _UNSOLVED = "not solved: above the largest rank tried"
+
+_EDGE_COLOURS = {"smallest solved": TARGET, "proved lower bound": PROVED}
+_MOST_COUNTED_COLUMNS, _MOST_COUNTED_ROWS = 12, 20
+_ROW_HEIGHT, _TALLEST = 36, 260
 
 
 def rank_curve(verdicts: Sequence[Verdict], names: Sequence[str] = ()) -> Spec:
@@ -162,3 +169,111 @@ def _needed(verdict: Verdict) -> dict[str, dict[str, Any]]:
 
 def other_settings(verdict: Verdict, key: str) -> str:
     return describe({name: value for name, value in verdict.settings.items() if name != key})
+
+
+def heat_map(verdicts: Sequence[Verdict], key: str, subtitle: str) -> Spec:
+    """Rank against a size such as seq_len. The verdicts differ only in that `key`."""
+    cells: list[dict[str, Any]] = [
+        {
+            key: v.settings[key],
+            "rank": row.rank,
+            "median": row.median,
+            "solved": f"{row.solved}/{row.runs}",
+        }
+        for v in verdicts
+        for row in v.ranks
+        if row.ok
+    ]
+    edges = [
+        {key: v.settings[key], "rank": rank, "line": line}
+        for v in verdicts
+        for line, rank in zip(
+            _EDGE_COLOURS, (v.smallest_solving_rank, v.proven_lower_bound), strict=True
+        )
+        if rank
+    ]
+    ranks = sorted({point["rank"] for point in cells + edges}, reverse=True)
+    sizes = sorted({verdict.settings[key] for verdict in verdicts})
+    trained = {(cell[key], cell["rank"]) for cell in cells}
+    gaps = [{key: size, "rank": r} for size in sizes for r in ranks if (size, r) not in trained]
+    x = alt.X(f"{key}:O", title=axis_title(key)).axis(labelAngle=0, labelOverlap=True)
+    y = alt.Y("rank:O", title=size_name(verdicts[0].size_key))
+    y = y.scale(domain=ranks).axis(labelOverlap=True)
+    shade = alt.Color("median:Q", title=f"median {metric_name(verdicts[0].metric)}")
+    # The best results are the darkest, so that they cannot pass for empty cells.
+    shade = shade.legend(format=".2~g", gradientThickness=10).scale(
+        type=spacing_for([cell["median"] for cell in cells]),
+        range=["#eaf2fb", "#5ba3d6"],
+        reverse=not verdicts[0].maximize,
+    )
+    grid = alt.Chart(alt.NamedData("points")).encode(x=x, y=y)
+    tooltip = [alt.Tooltip("median:Q", format=".3~g"), "solved:N"]
+    layers = [grid.mark_rect(stroke="white").encode(color=shade, tooltip=tooltip)]
+    if gaps:
+        cross = alt.Shape("gap:N", title=None).scale(range=["M-1,-1L1,1M-1,1L1,-1"])
+        layers.append(
+            alt.Chart(alt.InlineData([gap | {"gap": "not trained"} for gap in gaps]))
+            .mark_point(color="#9aa3ad", size=30, strokeWidth=1)
+            .encode(x=x, y=y, shape=cross)
+        )
+    if edges:
+        drawn = [line for line in _EDGE_COLOURS if any(edge["line"] == line for edge in edges)]
+        stroke = alt.Stroke("line:N", title=None).legend(symbolType="square")
+        stroke = stroke.scale(domain=drawn, range=[_EDGE_COLOURS[line] for line in drawn])
+        # Where the two meet in one cell, the wider frame still shows.
+        width = alt.when(alt.datum.line == "smallest solved").then(alt.value(2.5))
+        layers.append(
+            alt.Chart(alt.InlineData(edges))
+            .mark_rect(filled=False)
+            .encode(x=x, y=y, stroke=stroke, strokeWidth=width.otherwise(alt.value(1.2)))
+        )
+        # The frontier runs along the lower edges of those cells, clear of their counts.
+        layers.append(
+            alt.Chart(alt.InlineData(edges))
+            .mark_line(interpolate="step", strokeWidth=1.2)
+            .encode(x=x, y=y.bandPosition(1), stroke=stroke)
+        )
+    if len(sizes) <= _MOST_COUNTED_COLUMNS and len(ranks) <= _MOST_COUNTED_ROWS:
+        size = alt.expr("min(11, 0.5 * bandwidth('x'))")
+        layers.append(grid.mark_text(fontSize=size).encode(text="solved:N"))
+        subtitle = f"seeds solved in each cell {subtitle}".strip()
+    height = min(_TALLEST, _ROW_HEIGHT * len(ranks))
+    return finish(layers, f"Rank against {key}", subtitle, cells) | {"height": height}
+
+
+def frontier_chart(frontier: Frontier) -> Spec:
+    """Every swept model against its parameters or its state size, with the frontier marked."""
+    verdict = frontier.verdict
+    points = [
+        {
+            "model": describe({k: v for k, v in design.settings.items() if k != "rank"}),
+            "rank": design.settings.get("rank"),
+            "size": design.size,
+            "median": design.median,
+            "low": design.low,
+            "high": design.high,
+            "frontier": design.on_frontier,
+        }
+        for design in frontier.designs
+    ]
+    names = sorted({str(point["model"]) for point in points})
+    targets = [] if verdict.target is None else [verdict.target]
+    noun, metric = size_name(verdict.size_key), metric_name(verdict.metric)
+    x = size_axis("size", noun, [design.size for design in frontier.designs], spread=4)
+    values = [*(point[key] for point in points for key in ("low", "high")), *targets]
+    y = value_axis("median", metric, values, spread=math.inf if verdict.maximize else 10)
+    base = alt.Chart(alt.NamedData("points")).encode(x=x)
+    models = base.encode(color=colours("model", names) if any(names) else alt.value(PLAIN))
+    best = base.transform_filter("datum.frontier").encode(y=y)
+    layers = [
+        best.mark_line(color="#bbb", strokeWidth=6, opacity=0.6, interpolate="step-after"),
+        models.mark_line(strokeWidth=1.5).encode(y=y),
+        models.mark_rule().encode(y="low:Q", y2="high:Q"),
+        best.mark_point(size=170, color="black", strokeWidth=1),
+        models.mark_point(size=55, filled=True, opacity=1).encode(
+            y=y, tooltip=["model:N", "rank:Q", "size:Q", alt.Tooltip("median:Q", format=".3~g")]
+        ),
+        *target_lines(targets, verdict.relative),
+    ]
+    subtitle = "median and range over seeds; ringed: the frontier"
+    return finish(layers, f"{metric.capitalize()} against {noun}", subtitle, points)

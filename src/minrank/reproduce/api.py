@@ -10,7 +10,7 @@ from minrank.render.charts import figure
 from minrank.render.export import export_figure
 from minrank.render.view import View, for_paper
 from minrank.reproduce import claims as package
-from minrank.reproduce.claim import Claim, Lab, Paper
+from minrank.reproduce.claims import Claim, Lab, Paper
 from minrank.reproduce.results import ReproductionResults, describe_claim
 from minrank.store.files import csv_text
 from minrank.store.out import OutFolder

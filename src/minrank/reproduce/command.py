@@ -38,7 +38,7 @@ def main(arguments: Sequence[str]) -> int:
     passed = [argument for argument in flags.arguments if argument.startswith(_PASSED_ON)]
     keys = read_keys([argument for argument in flags.arguments if argument not in passed], _Keys)
     from minrank.reproduce.api import all_claims, choose, reproduce
-    from minrank.reproduce.claim import Lab
+    from minrank.reproduce.claims import Lab
     from minrank.sweeps.execution import Request
 
     if keys.claim == "list":

@@ -21,7 +21,7 @@ from minrank.pretrained.attention import Covariances, Heads, watched
 from minrank.pretrained.model import AuditedModel
 from minrank.pretrained.windows import Batch
 from minrank.shrink.texts import Part, fitting_inputs
-from minrank.theory.cuts import roots
+from minrank.theory.spectra import roots
 
 Sums = dict[str, Tensor]
 """Running totals, as they are stored. `windows` counts what they cover."""

@@ -37,7 +37,7 @@ from minrank.shrink.layers import fold_heads, fold_latent
 from minrank.shrink.refining import KeyCut, refine_latent
 from minrank.shrink.texts import Part
 from minrank.store.files import FORMAT, check_format, write_atomic
-from minrank.theory.cuts import allot
+from minrank.theory.spectra import allot
 
 Tensors = dict[str, Tensor]
 

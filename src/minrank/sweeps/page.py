@@ -9,13 +9,24 @@ from functools import cached_property, partial
 from minrank.config.run_settings import TASK_SIZES
 from minrank.errors import counted
 from minrank.render.charts import Charts
-from minrank.render.frontier import frontier_chart
-from minrank.render.heatmap import heat_map
 from minrank.render.page import Page
-from minrank.render.rank_charts import needed_curve, other_settings, rank_curve
+from minrank.render.rank_charts import (
+    frontier_chart,
+    heat_map,
+    needed_curve,
+    other_settings,
+    rank_curve,
+)
 from minrank.render.run_charts import overlay, training_curves
-from minrank.render.tables import Table, as_table
-from minrank.render.verdicts import answers, by_metric, drawable, frontier_table, rank_table
+from minrank.render.tables import (
+    Table,
+    answers,
+    as_table,
+    by_metric,
+    drawable,
+    frontier_table,
+    rank_table,
+)
 from minrank.store.run import Run
 from minrank.store.sharing import for_sharing, without_folders
 from minrank.sweeps.record import Sweep, problems, shared_settings

@@ -11,8 +11,7 @@ from minrank.config.catalog import Settings
 from minrank.config.run_settings import without_implied
 from minrank.errors import MinrankError, counted
 from minrank.launch.queue import JobReport, describe_jobs
-from minrank.render.tables import aligned
-from minrank.render.verdicts import frontier_table, rank_table
+from minrank.render.tables import aligned, frontier_table, rank_table
 from minrank.store.files import DamagedFile
 from minrank.store.out import OutFolder, StoredRuns, Superseded
 from minrank.store.run import Run, RunSoFar, Scores

@@ -10,7 +10,7 @@ from minrank.errors import MinrankError
 from minrank.limits import Count
 from minrank.signature import EQUIVARIANT, FIXED_MIXER, Bound, Traits
 from minrank.tasks.planted import HELD_OUT, Planted, Spectrum
-from minrank.theory.floors import equivariant_floor, tail_floor
+from minrank.theory.spectra import equivariant_floor, tail_floor
 
 _LARGEST_SINGULAR_VALUE = 2.0
 

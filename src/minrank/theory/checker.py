@@ -46,19 +46,21 @@ def _positive(value: Fraction) -> Fraction:
 
 Number = Annotated[Fraction, BeforeValidator(_decimal)]
 Error = Annotated[Number, AfterValidator(_positive)]
-Rank = Annotated[int, Field(ge=1)]
-Table = Annotated[list[list[Annotated[int, Field(gt=-(10**60), lt=10**60)]]], Field(min_length=1)]
+_StatedRank = Annotated[int, Field(ge=1)]
+_FeatureTable = Annotated[
+    list[list[Annotated[int, Field(gt=-(10**60), lt=10**60)]]], Field(min_length=1)
+]
 
 
-class Floor(BaseModel, strict=True, extra="forbid"):
-    rank: Rank
+class ErrorFloor(BaseModel, strict=True, extra="forbid"):
+    rank: _StatedRank
     error: Error
 
 
-class Head(BaseModel, strict=True, extra="forbid"):
+class StatedHead(BaseModel, strict=True, extra="forbid"):
     offset: Number
-    query_features: Table
-    key_features: Table
+    query_features: _FeatureTable
+    key_features: _FeatureTable
 
 
 class Polynomial(BaseModel, strict=True, extra="forbid"):
@@ -82,13 +84,13 @@ class Certificate(BaseModel, strict=True, extra="forbid"):
     bits: int = Field(ge=1, le=MOST_BITS)
     seq_len: int = Field(ge=1, le=10**9)
     tolerance: Error
-    lower_bound: Rank
+    lower_bound: _StatedRank
     codewords: list[str] = Field([], max_length=MOST_WORDS)
     least_gap: int | None = Field(None, ge=1, le=MOST_BITS)
     roots: list[Number] | None = Field(None, min_length=2, max_length=2)
-    error_floors: list[Floor] = Field([], max_length=128)
-    upper_bound: Rank | None = None
-    head: Head | None = None
+    error_floors: list[ErrorFloor] = Field([], max_length=128)
+    upper_bound: _StatedRank | None = None
+    head: StatedHead | None = None
     polynomials: Polynomials | None = None
     code: str = ""
     provenance: dict[str, Any] = {}
@@ -265,7 +267,7 @@ def polynomial_rank(stated: Polynomials, bits: int, n: int, tolerance: Fraction)
     return sum(comb(bits, size) for part in parts for size in range(part.degree + 1))
 
 
-def _head_rank(c: Certificate, head: Head) -> int:
+def _head_rank(c: Certificate, head: StatedHead) -> int:
     """Run the head on each input of the witness. It ignores the order of the keys."""
     words, rank = [int(word, 2) for word in c.codewords], len(head.query_features[0])
     tables = (head.query_features, head.key_features)

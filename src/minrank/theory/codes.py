@@ -9,6 +9,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+Matrix = NDArray[np.float64]
 Words = NDArray[np.uint8]
 Gaps = dict[int, int]
 """The number of ordered pairs of distinct words at each gap."""

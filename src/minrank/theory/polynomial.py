@@ -20,9 +20,7 @@ from pydantic import ValidationError
 
 from minrank.theory.barrier import HALF
 from minrank.theory.checker import MOST_POLYNOMIAL_BITS, Polynomials, Refused, polynomial_rank
-from minrank.theory.codes import all_words
-
-Matrix = NDArray[np.float64]
+from minrank.theory.codes import Matrix, all_words
 
 MOST_DEGREE = 32
 # Each inequality is asked for with this much to spare, so that it survives rounding.
@@ -50,8 +48,8 @@ def search_polynomials(bits: int, seq_len: int, tolerance: Fraction = HALF) -> C
     if seq_len < 3 or bits > MOST_POLYNOMIAL_BITS:
         return None
     programs = _Programs(seq_len, tolerance)
-    lights: list[_Fit] = []
-    heavies: list[_Fit] = []
+    lights: list[_Candidate] = []
+    heavies: list[_Candidate] = []
     for degree in range(min(bits, MOST_DEGREE + 1)):
         lights.append(_widest(programs.light, degree, lights, bits))
         if lights[-1].width == bits:
@@ -60,7 +58,7 @@ def search_polynomials(bits: int, seq_len: int, tolerance: Fraction = HALF) -> C
         if lights[-1].width + heavies[-1].width + 1 >= bits:
             break
 
-    def rank(pair: tuple[_Fit, _Fit | None]) -> int:
+    def rank(pair: tuple[_Candidate, _Candidate | None]) -> int:
         return sum(math.comb(bits, k) for fit in pair if fit for k in range(fit.degree + 1))
 
     pairs = [
@@ -140,7 +138,7 @@ def _subsets_held(words: NDArray[np.uint8], most: int) -> tuple[Matrix, list[int
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Fit:
+class _Candidate:
     """A polynomial in floating point. Its value at t is (basis @ coefficients)[t] growth^t."""
 
     basis: Matrix
@@ -190,7 +188,7 @@ class _Programs:
         self.rate = float((self.factors ** (1 / self.gaps)).max())
         """The least factor by which scores can go on falling, for each step of overlap."""
 
-    def light(self, degree: int, width: int) -> _Fit | None:
+    def light(self, degree: int, width: int) -> _Candidate | None:
         """Each value dominates those after it."""
         basis = _basis(degree, width, 1 / self.rate)
         steps = [
@@ -199,7 +197,7 @@ class _Programs:
         ]
         return _solve(basis, 1 / self.rate, np.vstack(steps), np.zeros(sum(map(len, steps))))
 
-    def heavy(self, degree: int, width: int) -> _Fit | None:
+    def heavy(self, degree: int, width: int) -> _Candidate | None:
         """The values follow decay^t so closely that decay^-overlap still dominates."""
         for power in _DECAY_POWERS:
             decay = float(f"{self.rate**power:.6g}")
@@ -213,10 +211,13 @@ class _Programs:
 
 
 def _widest(
-    program: Callable[[int, int], _Fit | None], degree: int, earlier: list[_Fit], most: int
-) -> _Fit:
+    program: Callable[[int, int], _Candidate | None],
+    degree: int,
+    earlier: list[_Candidate],
+    most: int,
+) -> _Candidate:
     """Return the fit that reaches furthest, up to `most`. `earlier` has those of lower degree."""
-    constant = _Fit(basis=np.ones((1, 1)), coefficients=np.ones(1), growth=1.0)
+    constant = _Candidate(basis=np.ones((1, 1)), coefficients=np.ones(1), growth=1.0)
     best, step = earlier[-1] if earlier else constant, 1
     ceiling = most
     while best.width < ceiling:
@@ -242,7 +243,7 @@ def _basis(degree: int, width: int, growth: float) -> Matrix:
     return np.array(columns).T
 
 
-def _solve(basis: Matrix, growth: float, rows: Matrix, most: Matrix) -> _Fit | None:
+def _solve(basis: Matrix, growth: float, rows: Matrix, most: Matrix) -> _Candidate | None:
     """Find coefficients c with basis @ c >= 1 and rows @ c <= most."""
     from scipy.optimize import linprog
 
@@ -250,7 +251,7 @@ def _solve(basis: Matrix, growth: float, rows: Matrix, most: Matrix) -> _Fit | N
     found = linprog(basis.sum(0), np.vstack([rows, -basis]), limits, bounds=(None, None))
     if not found.success or found.x is None:
         return None
-    return _Fit(basis=basis, coefficients=found.x, growth=growth)
+    return _Candidate(basis=basis, coefficients=found.x, growth=growth)
 
 
 def _differences(values: list[Any]) -> list[Any]:

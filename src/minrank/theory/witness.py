@@ -13,9 +13,7 @@ from numpy.typing import NDArray
 
 from minrank.errors import MinrankError
 from minrank.theory.barrier import HALF, Proof
-from minrank.theory.codes import Words, count_gaps, hadamard
-
-Matrix = NDArray[np.float64]
+from minrank.theory.codes import Matrix, Words, count_gaps, hadamard
 
 MOST_BITS = 256
 _MOST_BITS_SEARCHED = 64

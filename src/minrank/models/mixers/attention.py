@@ -11,8 +11,7 @@ from minrank.errors import MinrankError
 from minrank.models.encoders import Mask
 from minrank.models.mixers.base import Mixer, MixerShape
 from minrank.theory.attention import linear_mixer, softmax_mixer
-from minrank.theory.cuts import whitened_svd
-from minrank.theory.spectra import factored_singular_values
+from minrank.theory.spectra import factored_singular_values, whitened_svd
 
 Maps = Float[Tensor, "heads rank smaller_rank"]
 

@@ -21,7 +21,7 @@ from minrank.models.mixers.feature_maps import (
     Features,
     FeatureShape,
 )
-from minrank.theory.kernel_sums import ABSENT, kernel_sums, log_kernel_sums, pairwise_means
+from minrank.theory.attention import ABSENT, kernel_sums, log_kernel_sums, pairwise_means
 
 # Added to a normaliser that can vanish. A clamp would take the head out of the three-token theorem.
 _SLACK = 1e-6

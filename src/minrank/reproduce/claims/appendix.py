@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from minrank.render.charts import Figure
-from minrank.reproduce.claim import Claim, ClaimStatus, Finding, Lab, holds_if
+from minrank.reproduce.claims import Claim, ClaimStatus, Finding, Lab, holds_if
 from minrank.store.run import Run
-from minrank.theory.structure import LOCAL_REACH, PARTS
+from minrank.theory.attention import LOCAL_REACH, PARTS
 
 _SOURCE = "The Entropic Bound, Appendix B; the model, corpora and thresholds are ours"
 _RANK = "mean_energy_rank"

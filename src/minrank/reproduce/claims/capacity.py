@@ -10,7 +10,7 @@ import torch
 from minrank.config.build import build_task
 from minrank.config.run_settings import RunSettings
 from minrank.render.charts import Figure
-from minrank.reproduce.claim import Claim, Finding, Lab, holds_if, span
+from minrank.reproduce.claims import Claim, Finding, Lab, holds_if, span
 from minrank.tasks.fixed_operator import FixedOperator
 
 PAPER = "Yoon, The Entropic Bound for Transformers, arXiv 2607.23050"

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from minrank.launch.plan import plan_task
-from minrank.prediction.estimate import estimate
+from minrank.prediction.api import estimate
 from minrank.render.charts import Figure
-from minrank.reproduce.claim import Claim, Finding, Lab, holds_if, span
+from minrank.reproduce.claims import Claim, Finding, Lab, holds_if, span
 from minrank.reproduce.claims.capacity import PAPER
 
 _TRUE_RANKS = (1, 2, 4, 8, 12, 16)

@@ -1,9 +1,18 @@
-"""Published results on the tasks from other papers."""
+"""Published results on other papers' tasks, and on what tells the recurrent mixers apart.
 
+For the mixers, the sizes, the settings and the criteria are ours.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from functools import partial
+from statistics import mean, median
+from typing import Any
 
 from minrank.render.charts import Figure
-from minrank.reproduce.claim import Claim, Finding, Lab, holds_if, span
+from minrank.reproduce.claims import Claim, Finding, Lab, holds_if, span
+from minrank.store.run import Run
+from minrank.theory.witness import witness_proof
 
 _SCHLAG = (
     "Schlag, Irie and Schmidhuber, Linear Transformers Are Secretly Fast Weight Programmers, 2021"
@@ -13,6 +22,8 @@ _PUBLISHED = {
     "elu": {80: 0.108, 160: 0.301, 200: 0.342},
     "dpfp": {80: 0.0002, 160: 0.102, 200: 0.173},
 }
+
+_DELTA_RULES = ("deltanet", "gated_deltanet", "kda")
 
 
 def _retrieval(lab: Lab, features: str) -> Finding:
@@ -65,6 +76,114 @@ def _neighbour(lab: Lab) -> Finding:
     )
 
 
+def _parity(lab: Lab) -> Finding:
+    sweep, key = lab.sweep("parity"), "model.negative_eigenvalues"
+    by_value = _grouped(sweep.runs, key)
+    without, reflecting = by_value[False], by_value[True]
+    return Finding(
+        measured=f"With negative eigenvalues, {_outcome(reflecting)}. Without, {_outcome(without)}.",
+        verdict=holds_if(_solved(reflecting) >= 4 and not _solved(without)),
+        rows=[row | {"negative_eigenvalues": str(row[key]).lower()} for row in sweep.rows()],
+        figure=Figure(
+            title="Parity at length 64", x="negative_eigenvalues", y="accuracy", from_zero=True
+        ),
+    )
+
+
+def _two_writes(lab: Lab) -> Finding:
+    sweep = lab.sweep("s3")
+    by_writes = _grouped(sweep.runs, "model.writes")
+    one, two = by_writes[1], by_writes[2]
+    return Finding(
+        measured=f"With two writes, {_outcome(two)}. With one, {_outcome(one)}.",
+        verdict=holds_if(_solved(two) > 0 and not _solved(one)),
+        rows=[row | {"writes": str(row["model.writes"])} for row in sweep.rows()],
+        figure=Figure(title="S3 at length 64", x="writes", y="accuracy", from_zero=True),
+    )
+
+
+def _delta_rule(lab: Lab) -> Finding:
+    runs = lab.sweep("delta_rule").runs
+    tuned = {name: _at_best_rate(own) for name, own in _grouped(runs, "model").items()}
+    medians = {name: median(map(_accuracy, own)) for name, own in tuned.items()}
+    additive = [accuracy for name, accuracy in medians.items() if name not in _DELTA_RULES]
+    listed = "; ".join(
+        f"{name} {medians[name]:.3f} with a state of {own[0].state_size}"
+        for name, own in tuned.items()
+    )
+    return Finding(
+        measured=f"Median accuracy: {listed}.",
+        verdict=holds_if(min(medians[name] for name in _DELTA_RULES) > max(additive)),
+        rows=[
+            _row(run, "accuracy") | {"lr": run.settings["optimizer.lr"]}
+            for own in tuned.values()
+            for run in own
+        ],
+        figure=Figure(title="Recall at an equal state", x="model", y="accuracy", from_zero=True),
+    )
+
+
+def _escape(lab: Lab) -> Finding:
+    runs, lower = lab.sweep("witness_recurrent").runs, witness_proof(24, 3).rank()
+    outcomes = []
+    for name, own in _grouped(runs, "model").items():
+        errors = [error for run in own if (error := run.metrics.get("max_error")) is not None]
+        best = f" (best error {min(errors):.2f})" if errors else ""
+        outcomes.append(f"{name} solves it in {_solved(own)} of {len(own)} seeds{best}")
+    escaped = any(run.solved and run.rank < lower for run in runs)
+    return Finding(
+        measured=f"At rank {runs[0].rank}, against a bound of {lower}: {'; '.join(outcomes)}.",
+        # Runs that fail prove nothing about a mixer.
+        verdict="holds" if escaped else "inconclusive",
+        rows=[_row(run, "max_error") for run in runs],
+        figure=Figure(
+            title="The witness, with one recurrent head",
+            subtitle="an error under 0.5 solves it",
+            x="model",
+            y="max_error",
+            from_zero=True,
+        ),
+    )
+
+
+def _grouped(runs: Iterable[Run], key: str) -> dict[Any, list[Run]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[run.settings[key]].append(run)
+    return dict(sorted(groups.items()))
+
+
+def _at_best_rate(runs: Sequence[Run]) -> list[Run]:
+    """Choose on the validation data, which no reported accuracy comes from."""
+    return max(
+        _grouped(runs, "optimizer.lr").values(),
+        key=lambda seeds: mean((run.validation or {}).get("accuracy") or 0.0 for run in seeds),
+    )
+
+
+def _accuracy(run: Run) -> float:
+    """A run that diverged has nothing right."""
+    return run.metrics.get("accuracy") or 0.0
+
+
+def _solved(runs: Iterable[Run]) -> int:
+    return sum(bool(run.solved) for run in runs)
+
+
+def _outcome(runs: Sequence[Run]) -> str:
+    return f"{_solved(runs)} of {len(runs)} seeds solve it (accuracy {span(map(_accuracy, runs))})"
+
+
+def _row(run: Run, metric: str) -> dict[str, Any]:
+    return {
+        "model": run.settings["model"],
+        "rank": run.rank,
+        "state_size": run.state_size,
+        "seed": run.seed,
+        metric: run.metrics.get(metric),
+    }
+
+
 CLAIMS = [
     *(
         Claim(
@@ -92,5 +211,49 @@ CLAIMS = [
         statement="One full-rank head finds the farthest point, and a head of lower rank cannot.",
         criterion="At 16 dimensions, the error is under 0.05 at full rank and five times that one rank below.",
         measure=_neighbour,
+    ),
+    Claim(
+        name="parity",
+        paper="field",
+        source="Grazzi et al., arXiv 2411.12537",
+        statement="DeltaNet keeps track of parity past its training length only with negative eigenvalues.",
+        criterion=(
+            "Trained at length 16, at least 4 seeds of 5 have an accuracy of 0.99 at length 64 "
+            "with them, and none without."
+        ),
+        measure=_parity,
+    ),
+    Claim(
+        name="two_writes",
+        paper="field",
+        source="Siems et al., DeltaProduct, arXiv 2502.10297",
+        statement="One DeltaNet layer needs two writes for each token to keep track of S3.",
+        criterion=(
+            "Trained at length 16 with negative eigenvalues, some seed of 3 has an accuracy of 0.99 "
+            "at length 64 with two writes, and none with one."
+        ),
+        measure=_two_writes,
+    ),
+    Claim(
+        name="delta_rule",
+        paper="field",
+        source="the figure of recall against state size in Zoology's README",
+        statement="The delta rule recalls more than additive mixers do with as large a state.",
+        criterion=(
+            "On MQAR, over three seeds at each mixer's best rate, every delta rule has a higher median "
+            "accuracy than every additive mixer. All have the same convolution and state size."
+        ),
+        measure=_delta_rule,
+    ),
+    Claim(
+        name="escape_recurrent",
+        paper="three_token",
+        source="this project; the paper leaves it open",
+        statement="One head of a recurrent mixer solves the witness under the proved bound.",
+        criterion=(
+            "With no convolution or feed-forward layer, some run solves the causal witness at a rank "
+            "under the bound. Otherwise the result is inconclusive."
+        ),
+        measure=_escape,
     ),
 ]

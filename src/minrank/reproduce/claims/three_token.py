@@ -10,7 +10,7 @@ from typing import Any
 
 from minrank.models.constructions import temperature
 from minrank.render.charts import Figure
-from minrank.reproduce.claim import Claim, Finding, Lab, holds_if
+from minrank.reproduce.claims import Claim, Finding, Lab, holds_if
 from minrank.store.run import Run
 from minrank.sweeps.record import Sweep
 from minrank.theory.certificates import best_code, constructed_rank, counted_code

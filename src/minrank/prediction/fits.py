@@ -1,12 +1,4 @@
-"""One full-rank least-squares fit of Y = M_K(X) X V, by Gauss-Newton steps on K.
-
-V is refitted in closed form at every step. With m_i the mixed token at position i, the Jacobian is
-d m_i / d K[a, b] = x_i[a] C_i[b]. For softmax, C_i is the covariance of the tokens under row i of
-the attention; for linear attention it is their second moment.
-
-For each token the curvature costs d^4 and the gradient d^2, so the fit asks for few curvatures of
-all the data: it starts from the fit of a sample, and checks a short step with the gradient alone.
-"""
+"""Full-rank least-squares fits of attention and of a fixed operator. Everything is float64."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -17,17 +9,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from minrank.prediction.linalg import (
-    KroneckerSum,
-    Triangle,
-    chunk_size,
-    covariance_by_row,
-    inverse_root,
-    least_squares,
-    outer,
-    summed_outer,
-    with_one,
-)
 from minrank.theory.attention import MIXERS
 
 NOISE_FLOOR = 1e-8
@@ -39,9 +20,13 @@ _SAMPLED_PER_PARAMETER, _SAMPLE_SETTLED = 30, 0.02
 # A step under this share of K moves the rank test's statistic by about a percent.
 _SAME_CURVATURE = 0.05
 
+_MOST_ALTERNATIONS, _POWER_STEPS = 200, 20
+
+NUMBERS_AT_ONCE = 2**22
+
 
 @dataclass(frozen=True, kw_only=True)
-class Fit:
+class KernelFit:
     kernel: Float[Tensor, "p k"]
     value: Float[Tensor, "c e"]
     residual: Float[Tensor, "s n e"]
@@ -56,12 +41,22 @@ class Fit:
         return self.residual.square().sum().item() / (self.residual.numel() - self.parameters)
 
 
-GiveUp = Callable[[Fit, float], bool]
+GiveUp = Callable[[KernelFit, float], bool]
 """Given a fit and the share of the loss that its last step removed, whether to stop."""
 
 
 class AttentionFit:
-    """With `affine`, queries, keys and values have biases, so offsets in X and Y do no harm."""
+    """The fit of Y = M_K(X) X V, by Gauss-Newton steps on K.
+
+    V is refitted in closed form at every step. With m_i the mixed token at position i, the Jacobian
+    is d m_i / d K[a, b] = x_i[a] C_i[b]. For softmax, C_i is the covariance of the tokens under row i
+    of the attention; for linear attention it is their second moment.
+
+    For each token the curvature costs d^4 and the gradient d^2, so the fit asks for few curvatures of
+    all the data: it starts from the fit of a sample, and checks a short step with the gradient alone.
+
+    With `affine`, queries, keys and values have biases, so offsets in X and Y do no harm.
+    """
 
     def __init__(
         self,
@@ -81,7 +76,7 @@ class AttentionFit:
         self.keys = self.queries if self.linear else x
         self.chunk = chunk_size(x.shape[1], x.shape[2] + 1)
 
-    def run(self, give_up: GiveUp, start: Tensor | None = None) -> Fit:
+    def run(self, give_up: GiveUp, start: Tensor | None = None) -> KernelFit:
         fit, mixed = self._warm_start() if start is None else self.evaluate(start)
         gradient = self._gradient(fit)
         for _ in range(_MOST_STEPS):
@@ -113,13 +108,13 @@ class AttentionFit:
     def _chunks(self, size: int) -> Iterator[slice]:
         return (slice(start, start + size) for start in range(0, len(self.y), size))
 
-    def _step(self, fit: Fit, gradient: Tensor, factor: Tensor) -> tuple[Tensor, bool]:
+    def _step(self, fit: KernelFit, gradient: Tensor, factor: Tensor) -> tuple[Tensor, bool]:
         """Return the Newton step, and whether it is small beside the estimate's own error."""
         step = torch.cholesky_solve(gradient[:, None], factor)[:, 0]
         noise = max(fit.noise, self.least_noise)
         return step.view_as(fit.kernel), (gradient @ step).item() < _CONVERGED * len(step) * noise
 
-    def evaluate(self, kernel: Tensor) -> tuple[Fit, Float[Tensor, "s n c"]]:
+    def evaluate(self, kernel: Tensor) -> tuple[KernelFit, Float[Tensor, "s n c"]]:
         if self.linear and self.known is None:
             kernel = kernel / kernel.norm()
         mixed = torch.cat(
@@ -131,7 +126,7 @@ class AttentionFit:
         mixed = with_one(mixed) if self.affine else mixed
         value = least_squares(mixed, self.y) if self.known is None else self.known
         parameters = kernel.numel() + value.numel() * (self.known is None)
-        return Fit(
+        return KernelFit(
             kernel=kernel, value=value, residual=self.y - mixed @ value, parameters=parameters
         ), mixed
 
@@ -143,7 +138,7 @@ class AttentionFit:
         moments = outer(keys, keys).cumsum(1) if self.causal else (keys.mT @ keys)[:, None]
         return moments / keys.shape[1]
 
-    def _gradient(self, fit: Fit) -> Tensor:
+    def _gradient(self, fit: KernelFit) -> Tensor:
         """Return the direction in which the loss falls: the Jacobian times the residual."""
         pulled = fit.residual @ fit.value[: fit.kernel.shape[1]].T
         gradient = torch.zeros_like(fit.kernel)
@@ -158,7 +153,7 @@ class AttentionFit:
             gradient += self.queries[rows].flatten(0, 1).T @ (scores @ keys).flatten(0, 1)
         return gradient.flatten()
 
-    def _hessian(self, fit: Fit, mixed: Tensor) -> Tensor:
+    def _hessian(self, fit: KernelFit, mixed: Tensor) -> Tensor:
         (p, k), c = fit.kernel.shape, mixed.shape[-1]
         # Only V V^T matters, so a wide Y costs no more than a narrow one.
         value = torch.linalg.qr(fit.value[:k].T).R.T
@@ -188,7 +183,7 @@ class AttentionFit:
         hessian.diagonal().add_(_RIDGE * size)
         return hessian
 
-    def _warm_start(self) -> tuple[Fit, Tensor]:
+    def _warm_start(self) -> tuple[KernelFit, Tensor]:
         """Start from the fit of a sample, unless that is no better on all the data."""
         starts = [self.evaluate(self._start())]
         numbers = self.y.shape[:2].numel() * min(self.y.shape[-1], self.keys.shape[-1])
@@ -230,3 +225,113 @@ class AttentionFit:
         for _ in range(50):
             kernel = torch.nn.functional.normalize(moment @ (kernel @ moment), dim=0)
         return kernel.view(p, k)
+
+
+def fit_fixed_operator(x: Float[Tensor, "s n d"], y: Float[Tensor, "s n e"]) -> KernelFit:
+    """Fit Y = A X V, alternating between A and V.
+
+    The fit's `information` is n x n: the rows of A are independent and share it.
+    """
+    x, y = x - x.mean(0), y - y.mean(0)
+    generator = torch.Generator().manual_seed(0)
+    value = torch.randn(x.shape[-1], y.shape[-1], generator=generator, dtype=x.dtype)
+    # These steps find the top singular vector of the cross-moment of Y and X, without forming it.
+    for _ in range(_POWER_STEPS):
+        operator = torch.einsum("sie,sje->ij", y, x @ value)
+        value = torch.einsum("snd,sne->de", operator @ x, y)
+        value = value / value.norm().clamp(min=1e-300)
+    parameters = operator.numel() + value.numel() + y[0].numel()
+    loss, floor, converged = torch.inf, NOISE_FLOOR * y.square().mean().item(), False
+    for _ in range(_MOST_ALTERNATIONS):
+        values = x @ value
+        operator = least_squares(values.mT, y.mT).T
+        residual = y - operator @ values
+        previous, loss = loss, residual.square().mean().item()
+        if converged := (previous - loss) * y.numel() < 0.1 * max(loss, floor):
+            break
+        value = least_squares(operator @ x, y)
+    factor, failed = torch.linalg.cholesky_ex(torch.einsum("sie,sje->ij", values, values))
+    return KernelFit(
+        kernel=operator,
+        value=value,
+        residual=residual,
+        parameters=parameters,
+        converged=converged and not failed,
+        information=factor,
+    )
+
+
+class KroneckerSum:
+    """Accumulates the sum over t of L_t (x) R_t, for symmetric L and R.
+
+    Only their upper triangles are multiplied, which is a quarter of the work.
+    """
+
+    def __init__(self, left: int, right: int) -> None:
+        self.left, self.right = Triangle(left), Triangle(right)
+        self.total = torch.zeros(len(self.left.flat), len(self.right.flat), dtype=torch.float64)
+
+    def add(self, left: Float[Tensor, "... p p"], right: Float[Tensor, "... k k"]) -> None:
+        self.total.addmm_(self.left.pack(left).T, self.right.pack(right))
+
+    def matrix(self) -> Float[Tensor, "p*k p*k"]:
+        full = self.total[self.left.place[:, None, :, None], self.right.place[None, :, None, :]]
+        return full.flatten(0, 1).flatten(1)
+
+
+class Triangle:
+    """Stores symmetric matrices by their upper triangles. `place` gives each entry's index."""
+
+    def __init__(self, size: int) -> None:
+        rows, columns = torch.triu_indices(size, size)
+        self.flat = rows * size + columns
+        self.place = torch.zeros(size, size, dtype=torch.long)
+        self.place[rows, columns] = self.place[columns, rows] = torch.arange(len(rows))
+
+    def pack(self, matrices: Float[Tensor, "... k k"]) -> Float[Tensor, "t packed"]:
+        flat = matrices.reshape(-1, self.place.numel())
+        return flat.gather(1, self.flat.expand(len(flat), -1))
+
+
+def outer(left: Tensor, right: Tensor) -> Tensor:
+    return left[..., :, None] * right[..., None, :]
+
+
+def summed_outer(
+    left: Float[Tensor, "g t p"], right: Float[Tensor, "g t k"]
+) -> Float[Tensor, "g p k"]:
+    """Sum the outer products over t. A batched product is slow when there is only one."""
+    return outer(left[:, 0], right[:, 0]) if left.shape[1] == 1 else left.mT @ right
+
+
+def covariance_by_row(
+    weights: Float[Tensor, "s n n"], x: Float[Tensor, "s n d"]
+) -> Float[Tensor, "s n d d"]:
+    """Return sum_j w_ij (x_j - m_i)(x_j - m_i)^T, where m_i is the mean of x under row i of w."""
+    sums = weights @ x
+    second = (weights @ outer(x, x).flatten(-2)).unflatten(-1, (x.shape[-1], -1))
+    means = sums / weights.sum(-1, keepdim=True).clamp(min=1e-300)
+    return second.addcmul_(sums[..., :, None], means[..., None, :], value=-1)
+
+
+def inverse_root(matrix: Tensor, floor: float = 0.0) -> Tensor:
+    values, vectors = torch.linalg.eigh(matrix)
+    return (
+        vectors * values.clamp(min=max(floor, 1e-14 * values[-1].item(), 1e-300)).rsqrt()
+    ) @ vectors.T
+
+
+def least_squares(
+    features: Float[Tensor, "... c"], y: Float[Tensor, "... e"]
+) -> Float[Tensor, "c e"]:
+    features, y = features.flatten(0, -2), y.flatten(0, -2)
+    return torch.linalg.pinv(features.T @ features, hermitian=True, rtol=1e-13) @ (features.T @ y)
+
+
+def with_one(x: Tensor) -> Tensor:
+    return torch.cat([x, torch.ones_like(x[..., :1])], dim=-1)
+
+
+def chunk_size(length: int, width: int) -> int:
+    """Return how many sequences to handle at once when each token takes a width x width matrix."""
+    return max(1, min(NUMBERS_AT_ONCE, 512 * width**2) // (length * max(width**2, length)))
