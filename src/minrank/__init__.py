@@ -113,12 +113,11 @@ __all__ = [
 
 _HOMES = {
     "errors": ("MinrankError", "UnsupportedRank"),
-    "prediction.estimate": ("Prediction",),
     "audit.api": ("audit_model",),
     "audit.cut": ("apply_cut",),
     "shrink.api": ("shrink_model",),
     "shrink.pretrained": ("load_pretrained",),
-    "prediction.api": ("predict",),
+    "prediction.api": ("Prediction", "predict"),
     "search.api": ("find",),
     "sweeps.api": ("load_sweep", "sweep", "train"),
     "sweeps.record": ("Sweep",),
