@@ -14,7 +14,7 @@ import minrank
 from minrank.training.scores import score
 from minrank.verdicts.judge import judge
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/support"))
 import simulated
 
 LENGTH, BLOCK = 64, 8

@@ -27,7 +27,7 @@ import torch
 
 from minrank.cli.main import main
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/support"))
 import tiny_models
 
 SMALL = (

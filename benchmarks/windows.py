@@ -8,7 +8,7 @@ import argparse
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/support"))
 from windowed import is_confirmed, is_plausible, noise_verdict, planted_verdict
 
 if __name__ == "__main__":

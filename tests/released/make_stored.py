@@ -11,7 +11,7 @@ import numpy as np
 
 from minrank.cli.main import main
 
-sys.path.append(str(Path(__file__).resolve().parents[1]))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "support"))
 import tiny_models as tiny
 from helpers import attention_data
 

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 from minrank.errors import MinrankError, WriteError, first_line
 
 FORMAT = 3
-"""Each format only adds to the one before, so one reader opens them all. docs/results.md lists what."""
+"""Each format only adds to the one before, so one reader opens them all. docs/reference/results.md lists what."""
 
 _SECONDS_FOR_READERS = 10.0
 

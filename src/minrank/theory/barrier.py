@@ -1,6 +1,6 @@
 """The three-token theorem as numbers: from a code to a least rank, in exact rationals.
 
-docs/three-token.md has the proof. `checker.py` derives the same bounds on its own.
+docs/explanation/three-token.md has the proof. `checker.py` derives the same bounds on its own.
 """
 
 import math

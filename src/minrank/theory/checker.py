@@ -1,4 +1,4 @@
-"""Checks a certificate in exact rationals. docs/three-token.md has the proof that this follows.
+"""Checks a certificate in exact rationals. docs/explanation/three-token.md has the proof that this follows.
 
 It imports nothing of the search, on purpose: to trust a bound, read this file alone. numpy only
 counts the bits in which words differ.

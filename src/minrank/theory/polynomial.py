@@ -1,7 +1,7 @@
 """The search for a head of low rank that solves Min-IP on all inputs, from two polynomials.
 
 A light query x gives a key z the score light(<x, z>). A heavy one gives it
-decay^(bits - |z|) heavy(|z| - <x, z>). docs/three-token.md shows why that is enough. Linear programs
+decay^(bits - |z|) heavy(|z| - <x, z>). docs/explanation/three-token.md shows why that is enough. Linear programs
 in floating point propose the polynomials, and `checker.py` has the last word.
 """
 

@@ -1,4 +1,4 @@
-"""One-sided 95% limits on a loss, over seeds and test sequences. docs/verdicts.md derives them."""
+"""One-sided 95% limits on a loss, over seeds and test sequences. docs/explanation/verdicts.md derives them."""
 
 import math
 from collections.abc import Mapping, Sequence
