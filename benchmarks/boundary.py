@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import minrank
-from minrank.training.scores import score
+from minrank.training.evaluation import score
 from minrank.verdicts.judge import judge
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/support"))

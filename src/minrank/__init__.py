@@ -13,15 +13,18 @@ if TYPE_CHECKING:
     from minrank.errors import MinrankError, UnsupportedRank
     from minrank.launch.local import Basic, Stacked
     from minrank.launch.slurm import Slurm
-    from minrank.models.attention import Block, LinearAttention, SoftmaxAttention
+    from minrank.models.attention import (
+        Block,
+        KernelAttention,
+        LinearAttention,
+        Sketch,
+        SoftmaxAttention,
+    )
     from minrank.models.base import Model
-    from minrank.models.hybrid import Hybrid
-    from minrank.models.kernel import KernelAttention, Sketch
-    from minrank.models.lm import LanguageModel
-    from minrank.models.mixers.additive import Gla, Mamba2, RetNet
+    from minrank.models.hybrid import Hybrid, LanguageModel
+    from minrank.models.mixers.attention import SlidingWindow
     from minrank.models.mixers.base import Mixer, MixerShape
-    from minrank.models.mixers.delta import DeltaNet, GatedDeltaNet, Kda
-    from minrank.models.mixers.window import SlidingWindow
+    from minrank.models.mixers.rules import DeltaNet, GatedDeltaNet, Gla, Kda, Mamba2, RetNet
     from minrank.models.surrogate import Surrogate
     from minrank.prediction.api import Prediction, predict
     from minrank.search.api import find
@@ -33,18 +36,12 @@ if TYPE_CHECKING:
     from minrank.sweeps.record import Sweep
     from minrank.tasks.base import Criterion, Task
     from minrank.tasks.file import FileTask
-    from minrank.tasks.fixed_operator import FixedOperator
     from minrank.tasks.group import Group, Parity
-    from minrank.tasks.min_ip import MinIp
-    from minrank.tasks.mqar import Mqar
-    from minrank.tasks.neighbour import Neighbour
-    from minrank.tasks.recall import Recall
-    from minrank.tasks.retrieval import Retrieval
-    from minrank.tasks.selective_copy import SelectiveCopy
-    from minrank.tasks.teacher import Teacher
+    from minrank.tasks.min_ip import MinIp, Transcript, Witness
+    from minrank.tasks.planted import FixedOperator, Teacher
+    from minrank.tasks.recall import Mqar, Recall, SelectiveCopy
+    from minrank.tasks.retrieval import Neighbour, Retrieval
     from minrank.tasks.text import Text
-    from minrank.tasks.transcript import Transcript
-    from minrank.tasks.witness import Witness
     from minrank.tracking.loggers import CsvLogger, TensorBoardLogger, WandbLogger
     from minrank.training.trained import load_model
     from minrank.verdicts.verdict import Verdict
@@ -123,32 +120,23 @@ _HOMES = {
     "sweeps.record": ("Sweep",),
     "launch.local": ("Basic", "Stacked"),
     "launch.slurm": ("Slurm",),
-    "models.attention": ("Block", "LinearAttention", "SoftmaxAttention"),
+    "models.attention": ("Block", "KernelAttention", "LinearAttention", "Sketch", "SoftmaxAttention"),
     "models.base": ("Model",),
-    "models.hybrid": ("Hybrid",),
-    "models.kernel": ("KernelAttention", "Sketch"),
-    "models.lm": ("LanguageModel",),
-    "models.mixers.additive": ("Gla", "Mamba2", "RetNet"),
+    "models.hybrid": ("Hybrid", "LanguageModel"),
+    "models.mixers.rules": ("DeltaNet", "GatedDeltaNet", "Gla", "Kda", "Mamba2", "RetNet"),
     "models.mixers.base": ("Mixer", "MixerShape"),
-    "models.mixers.delta": ("DeltaNet", "GatedDeltaNet", "Kda"),
-    "models.mixers.window": ("SlidingWindow",),
+    "models.mixers.attention": ("SlidingWindow",),
     "models.surrogate": ("Surrogate",),
     "signature": ("Bound", "Signature", "Traits"),
     "store.run": ("Run",),
     "tasks.base": ("Criterion", "Task"),
     "tasks.file": ("FileTask",),
-    "tasks.fixed_operator": ("FixedOperator",),
     "tasks.group": ("Group", "Parity"),
-    "tasks.min_ip": ("MinIp",),
-    "tasks.mqar": ("Mqar",),
-    "tasks.neighbour": ("Neighbour",),
-    "tasks.recall": ("Recall",),
-    "tasks.retrieval": ("Retrieval",),
-    "tasks.selective_copy": ("SelectiveCopy",),
-    "tasks.teacher": ("Teacher",),
+    "tasks.min_ip": ("MinIp", "Transcript", "Witness"),
+    "tasks.recall": ("Mqar", "Recall", "SelectiveCopy"),
+    "tasks.retrieval": ("Neighbour", "Retrieval"),
+    "tasks.planted": ("FixedOperator", "Teacher"),
     "tasks.text": ("Text",),
-    "tasks.transcript": ("Transcript",),
-    "tasks.witness": ("Witness",),
     "tracking.loggers": ("CsvLogger", "TensorBoardLogger", "WandbLogger"),
     "training.trained": ("load_model",),
     "verdicts.verdict": ("Verdict",),

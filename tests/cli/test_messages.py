@@ -99,7 +99,7 @@ def bug(*_, **__):
 @pytest.mark.parametrize(
     ("ours", "arguments"),
     [
-        ("minrank.tasks.teacher.Teacher.generate", []),
+        ("minrank.tasks.planted.Teacher.generate", []),
         ("minrank.Hybrid.make_mixer", ["model=gla"]),
         ("minrank.launch.plan.parts_of", []),
     ],

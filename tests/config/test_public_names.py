@@ -17,7 +17,7 @@ from minrank.config.catalog import choices
 from minrank.config.complete import draft
 from minrank.config.compose import Composer
 from minrank.constructors import MIXER_NAMES
-from minrank.models.mixers.catalog import MIXERS
+from minrank.models.hybrid import MIXERS
 from minrank.store.out import OutFolder
 
 PRIVATE = re.compile(rb"minrank\.(models|tasks)")

@@ -13,8 +13,8 @@ from helpers import QUICK, attention_data, run_settings, sweep
 import minrank
 from minrank import FileTask, MinrankError
 from minrank.config.build import forget_tasks
-from minrank.data import lazy
-from minrank.data.ragged import given_arrays, pack
+from minrank.data import standardise
+from minrank.data.arrays import given_arrays, pack
 
 RNG = np.random.default_rng(0)
 LENGTHS = RNG.integers(2, 6, 40)
@@ -184,15 +184,15 @@ def test_large_arrays_are_read_a_batch_at_a_time(monkeypatch, name, launcher):
     options = {"steps": 5, "data": path, "rank": 2, "launcher": launcher, "settings": settings}
     (loaded,) = sweep(out="loaded", **options).runs
     forget_tasks()
-    load = lazy.LazyTensor.load
+    load = standardise.LazyTensor.load
 
     def load_a_few(tensor):
         assert len(tensor) <= 8, "the training part was loaded"
         return load(tensor)
 
-    monkeypatch.setattr(lazy, "MOST_LOADED_BYTES", 0)
-    monkeypatch.setattr(lazy.LazyTensor, "load", load_a_few)
-    assert isinstance(FileTask(path=path).splits[0]["x"], lazy.LazyTensor)
+    monkeypatch.setattr(standardise, "MOST_LOADED_BYTES", 0)
+    monkeypatch.setattr(standardise.LazyTensor, "load", load_a_few)
+    assert isinstance(FileTask(path=path).splits[0]["x"], standardise.LazyTensor)
     (mapped,) = sweep(out="mapped", **options).runs
     assert mapped.metrics == pytest.approx(loaded.metrics, rel=1e-6)
 
@@ -201,7 +201,7 @@ def test_chunks_change_nothing(monkeypatch):
     path = npz(**arrays(*DATA["unequal vectors to vectors"]))
     whole = FileTask(path=path)
     parts, criterion = whole.three_parts(0.2), whole.criterion
-    monkeypatch.setattr(lazy, "CHUNK_NUMBERS", 70)
+    monkeypatch.setattr("minrank.data.arrays.CHUNK_NUMBERS", 70)
     chunked = FileTask(path=path)
     torch.testing.assert_close(chunked.three_parts(0.2), parts)
     assert chunked.criterion.baseline == pytest.approx(criterion.baseline)
@@ -220,7 +220,7 @@ def test_the_estimate_counts_loaded_arrays_and_not_mapped_ones():
 def test_a_small_file_that_expands_past_the_memory_names_memory(monkeypatch, name):
     np.savez_compressed("data.npz", X=np.zeros((1000, 100, 10)), Y=np.zeros(1000))
     Path("data.csv.gz").write_bytes(gzip.compress(b"sequence,x,y\n" + b"0,0,0\n" * 10**6))
-    monkeypatch.setattr("minrank.data.arrays.available_memory", lambda: 2 * 10**7)
+    monkeypatch.setattr("minrank.data.files.available_memory", lambda: 2 * 10**7)
     with pytest.raises(MinrankError, match=r"memory.*X\.npy"):
         FileTask(path=name).describe()
 

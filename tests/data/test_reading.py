@@ -20,10 +20,10 @@ from helpers import QUICK, run_settings
 
 import minrank
 from minrank import FileTask, MinrankError
-from minrank.data import arrays, decoding, table, textfile
-from minrank.data.arrays import format_of
+from minrank.data import arrays, files, table, textfile
+from minrank.data.arrays import pack
 from minrank.data.columns import table_arrays
-from minrank.data.ragged import pack
+from minrank.data.files import format_of
 from minrank.data.roles import ColumnKeys
 
 X = np.random.default_rng(0).normal(size=(40, 3, 2)).round(2)
@@ -388,9 +388,9 @@ def test_a_gzip_whose_stored_size_is_too_small_is_refused_unread(monkeypatch, ta
     """Each member stores its own size, so this one says 6 bytes and unpacks to over 4 GiB."""
     member = gzip.compress(b"0,0,0\n" * 2**20)
     path = save(gzip.compress(b"id,x,y\n") + member * 700 + gzip.compress(b"0,0,0\n"), "a.csv.gz")
-    for module in arrays, textfile:
+    for module in files, textfile:
         monkeypatch.setattr(module, "available_memory", lambda: 10**8)
-    monkeypatch.setattr(decoding.Decoder, "of", None)
+    monkeypatch.setattr(files.Decoder, "of", None)
     with pytest.raises(MinrankError, match="memory"):
         _ = task(path=path).signature
 

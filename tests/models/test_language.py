@@ -15,7 +15,7 @@ from helpers import rows, sweep
 import minrank
 from minrank.data.textfile import TextFile
 from minrank.reproduce.claims.appendix import CLAIMS
-from minrank.tasks.corpora import complexity, markov_text, read_corpus
+from minrank.tasks.text import complexity, markov_text, read_corpus
 
 TEXT = "A naïve café — “quoted”, for €5.\nÉté, Straße.\n\n" * 40
 SAVED = {
@@ -107,11 +107,11 @@ def test_a_language_model_learns_to_look_back_and_never_ahead():
 
 
 def test_language_models_stack_and_agree_with_training_alone(cli, monkeypatch):
-    from minrank.training import vectorised
+    from minrank.training import stack
 
-    sizes, update = [], vectorised.OptimizerGroup.hand_back_optimizer_state
+    sizes, update = [], stack.OptimizerGroup.hand_back_optimizer_state
     monkeypatch.setattr(
-        vectorised.OptimizerGroup,
+        stack.OptimizerGroup,
         "hand_back_optimizer_state",
         lambda lane: (update(lane), sizes.append(len(lane.runs))),
     )

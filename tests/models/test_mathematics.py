@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import minrank
-from minrank.tasks.batches import BatchOrder
+from minrank.tasks.base import BatchOrder
 from minrank.theory.spectra import energy_rank, factored_singular_values, rank_99
 
 

@@ -10,7 +10,7 @@ from helpers import QUICK, sweep
 from torch.nn.functional import logsigmoid, normalize, silu, softplus
 
 import minrank
-from minrank.models.mixers.catalog import MIXERS
+from minrank.models.hybrid import MIXERS
 from minrank.models.mixers.recurrence import recurrence
 
 ADDITIVE, DELTA_RULES = ["retnet", "gla", "mamba2"], ["deltanet", "gated_deltanet", "kda"]

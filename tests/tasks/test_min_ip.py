@@ -18,7 +18,7 @@ from minrank.models.constructions import (
     ConstructedWitness,
     tabulate,
 )
-from minrank.models.mixers.sketch import SketchMixer
+from minrank.models.mixers.kernel import SketchMixer
 from minrank.registry import open_results
 from minrank.signature import NONNEGATIVE_KERNEL, Traits
 from minrank.store.out import OutFolder

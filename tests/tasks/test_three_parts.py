@@ -9,7 +9,7 @@ from torch import nn
 import minrank
 from minrank.models.base import predict
 from minrank.models.mixers.attention import FUSED_FROM
-from minrank.training.parts import narrowed
+from minrank.training.evaluation import narrowed
 
 
 def overfitting_run(name, third_scale=1.0):

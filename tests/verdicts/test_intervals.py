@@ -14,7 +14,7 @@ from simulated import (
 )
 
 import minrank
-from minrank.training.scores import score
+from minrank.training.evaluation import score
 from minrank.verdicts import statements as says
 from minrank.verdicts.comparison import frontiers, tuned
 from minrank.verdicts.intervals import Sample, difference_interval, mean_interval

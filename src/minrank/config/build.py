@@ -24,9 +24,8 @@ from minrank.constructors import parameters
 from minrank.errors import OUR_BUG, MinrankError, did_you_mean, first_line
 from minrank.limits import require_memory
 from minrank.models.base import Model, cosine
-from minrank.models.hybrid import Hybrid
+from minrank.models.hybrid import MIXERS, Hybrid
 from minrank.models.mixers.base import Mixer
-from minrank.models.mixers.catalog import MIXERS
 from minrank.signature import Signature
 from minrank.tasks.base import Task
 

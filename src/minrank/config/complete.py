@@ -39,8 +39,7 @@ from minrank.constructors import MISSING, parameters
 from minrank.errors import ChangedCode, MinrankError
 from minrank.limits import Count, Positive, Seed, Whole, available_memory
 from minrank.models.base import Model
-from minrank.models.hybrid import Hybrid
-from minrank.models.mixers.catalog import find_mixer
+from minrank.models.hybrid import Hybrid, find_mixer
 from minrank.tasks.base import Task
 
 Point = Mapping[str, Any]

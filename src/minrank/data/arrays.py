@@ -1,13 +1,14 @@
-"""Reads named arrays from a user's file or folder without running any code in it."""
+"""Named arrays, from a user's file, folder or Python call. No code in a file is run."""
 
+import hashlib
+import io
 import pickle
 import warnings
-import zipfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -15,14 +16,13 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from minrank.data.decoding import unpacked_size
-from minrank.data.spelling import composed
-from minrank.errors import OUR_BUG, MinrankError, counted, first_line
+from minrank.data.files import SAVE_ARRAYS, format_of, parsing, reading, require_room
+from minrank.data.spelling import composed, is_inexact
+from minrank.errors import MinrankError, counted
 from minrank.limits import available_memory, require_memory
 
 Sequences = ArrayLike | Tensor | Sequence[Tensor]
 Arrays = tuple[Sequences, Sequences] | Mapping[str, Sequences]
-Format = Literal["folder", "npz", "safetensors", "pt", "parquet", "text"]
 
 SUFFIXES = ("", "_val", "_test")
 _STEMS = ("X", "Y", "mask", "attention_mask", "groups")
@@ -31,13 +31,10 @@ NAMES = [stem + suffix for suffix in SUFFIXES for stem in _STEMS]
 # As Hugging Face, scikit-learn and Keras call them.
 _OTHER_STEMS = {"X": ["input_ids"], "Y": ["labels"], "groups": ["group"]}
 _OTHER_SUFFIXES = {"": ["_train"], "_val": ["_valid", "_validation"]}
-_SAVE = 'Save the arrays with numpy.savez("data.npz", X=X, Y=Y).'
-MAP_INSTEAD = (
-    "Save the arrays as X.npy and Y.npy in a folder, which is not loaded, and give that folder."
-)
-# The most that a file grows: reading takes a few copies, and standardising widens narrow numbers.
-_GROWTH = 8
 _MOST_LISTED = 12
+
+
+CHUNK_NUMBERS = 2**20
 
 
 @dataclass(frozen=True)
@@ -69,97 +66,11 @@ def listed(names: Collection[Any]) -> str:
     return f"{', '.join(words[: _MOST_LISTED - 2])}, ..., {words[-1]} ({len(words)} in all)"
 
 
-@contextmanager
-def reading(path: Path, fix: str = "Check task.path.") -> Iterator[None]:
-    """Turn what the system refuses into a message. Any other exception is a bug of ours."""
-    try:
-        yield
-    except OSError as error:
-        raise MinrankError(f"Cannot read {path}: {error.strerror or error}. {fix}") from error
-    except MemoryError as error:
-        raise too_large(path) from error
-    except Exception as error:
-        if not isinstance(error, MinrankError) and OUR_BUG not in getattr(error, "__notes__", ()):
-            error.add_note(OUR_BUG)
-        raise
-
-
-@contextmanager
-def parsing(path: Path) -> Iterator[None]:
-    """Blame the file for a library's failure to parse it. Keep our own code outside this."""
-    try:
-        yield
-    except (MinrankError, MemoryError, FileNotFoundError, PermissionError, IsADirectoryError):
-        raise
-    except Exception as error:  # Each format's parser has exceptions of its own.
-        if "memory" in str(error).lower().replace(str(path).lower(), ""):
-            raise too_large(path) from error
-        raise damaged(path, error) from error
-
-
-def too_large(path: Path) -> MinrankError:
-    return MinrankError(f"{path} does not fit in the memory available. {MAP_INSTEAD}")
-
-
-def damaged(path: Path, error: Exception) -> MinrankError:
-    return MinrankError(
-        f"{path} is truncated or damaged ({first_line(error)}). Copy or save it again."
-    )
-
-
-def require_room(path: Path) -> None:
-    """Refuse a file that is too much to work with once it is unpacked."""
-    available = available_memory()
-    with path.open("rb") as file:
-        zipped = file.read(4) == b"PK\x03\x04"
-    if zipped:
-        with parsing(path), zipfile.ZipFile(path) as archive:
-            members = archive.infolist()
-        size = sum(member.file_size for member in members)
-    else:
-        size = unpacked_size(path, available // _GROWTH, MAP_INSTEAD)
-    what = f"{path} holds {size / 1e6:,.0f} MB. Room for {_GROWTH} times that"
-    require_memory(_GROWTH * size, available, what, MAP_INSTEAD)
-
-
-def format_of(path: Path) -> Format:
-    """Tell the format from the contents, since numpy and people both change file endings."""
-    if path.is_dir():
-        return "folder"
-    with reading(path), path.open("rb") as file:
-        head = file.read(9)
-        if not head:
-            raise MinrankError(f"{path} is empty. Copy or save it again.")
-        if head[5:] == b"\0\0\0{":
-            return "safetensors"
-        if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-            with parsing(path), zipfile.ZipFile(file) as archive:
-                names = archive.namelist()
-            if "[Content_Types].xml" in names or "mimetype" in names:
-                raise MinrankError(f"{path} is a workbook or a document. Save the table as CSV.")
-            return "pt" if any(name.endswith("data.pkl") for name in names) else "npz"
-    if head.startswith(b"\x80"):
-        return "pt"
-    if head.startswith(b"\x93NUMPY"):
-        raise MinrankError(
-            f"{path} holds one unnamed array, and both X and Y are needed. "
-            f"Give a folder with X.npy and Y.npy. Or: {_SAVE}"
-        )
-    if head.startswith(b"PAR1"):
-        return "parquet"
-    if path.suffix.lower() in (".npz", ".safetensors", ".pt"):
-        raise MinrankError(
-            f"{path} is not a .npz, .safetensors or .pt file. If it is a table, end its name "
-            f"with .csv or .jsonl. {_SAVE}"
-        )
-    return "text"
-
-
 def read_arrays(path: Path, required: Collection[str], optional: Collection[str]) -> Contents:
     """Return the named arrays in their own number types. Names match in any case."""
     kind = format_of(path)
     if kind in ("parquet", "text"):
-        raise MinrankError(f"{path} is not a .npz, .safetensors or .pt file. {_SAVE}")
+        raise MinrankError(f"{path} is not a .npz, .safetensors or .pt file. {SAVE_ARRAYS}")
     with reading(path):
         if kind == "folder":
             files = sorted(file for file in path.iterdir() if not file.name.startswith("."))
@@ -211,7 +122,9 @@ def _select(
                 revisions = ["unicode"]
             unused.remove(keys[0])
         elif name in required:
-            fix = f"Save it there as {name}.npy, or give one file." if path.is_dir() else _SAVE
+            fix = (
+                f"Save it there as {name}.npy, or give one file." if path.is_dir() else SAVE_ARRAYS
+            )
             raise MinrankError(
                 f"{path} has no array named {name}; it holds {listed(stored)}. {fix}"
             )
@@ -280,6 +193,13 @@ def require_real(label: str, array: Any) -> None:
         raise MinrankError(f"{label} holds {held}. Save it as an array of real numbers.")
 
 
+def chunks(rows: np.ndarray, row_numbers: int) -> Iterator[np.ndarray]:
+    """Yield the rows a few megabytes at a time, given how many numbers each has."""
+    step = max(1, CHUNK_NUMBERS // row_numbers)
+    for start in range(0, len(rows), step):
+        yield rows[start : start + step]
+
+
 def is_mapped(array: Any) -> bool:
     """Whether the array is a view of a file, and takes no memory of its own."""
     return isinstance(array, np.memmap) or (isinstance(array, np.ndarray) and is_mapped(array.base))
@@ -312,3 +232,132 @@ def require_finite(label: str, chunks: Iterable[Tensor]) -> None:
             f"{label} has {counted(count, what + ' value')}, the first at {first}. "
             "Drop those sequences or fill them in."
         )
+
+
+def padded(values: np.ndarray, lengths: np.ndarray, length: int) -> np.ndarray:
+    """Lay out sequences that follow each other in `values` as rows, with zeros to fill them out.
+
+    >>> padded(np.array([7, 8, 9]), np.array([1, 2]), 2).tolist()
+    [[7, 0], [8, 9]]
+    """
+    require_memory(
+        len(lengths) * length * values[:1].nbytes,
+        available_memory(),
+        f"Padding {len(lengths):,} sequences to the longest, of {length:,} positions,",
+        "Cut or drop the longest sequences.",
+    )
+    rows = np.zeros((len(lengths), length, *values.shape[1:]), values.dtype)
+    rows[np.arange(length) < lengths[:, None]] = values
+    return rows
+
+
+def padded_lengths(lengths: Mapping[str, np.ndarray]) -> dict[str, int]:
+    """Return the length to pad each part to, given its sequences' lengths. Training's key is "".
+
+    A held-out part keeps a greater length if most of its sequences pass all training sequences, or
+    if those share one length. Otherwise it has the longest sequence by chance, and a model must be
+    built for that.
+
+    >>> padded_lengths({"": np.array([2, 4]), "_val": np.array([2, 3, 5]), "_test": np.array([9])})
+    {'': 5, '_val': 5, '_test': 9}
+    """
+    training = lengths[""]
+    alike = [own for own in lengths.values() if np.median(own) <= training.max()]
+    least = max(own.max() for own in alike) if np.ptp(training) else training[0]
+    return {suffix: int(max(least, own.max())) for suffix, own in lengths.items()}
+
+
+def given_arrays(data: Arrays) -> dict[str, np.ndarray]:
+    """Return what a Python call gave as named arrays. Unequal lengths get padding and a mask."""
+    if isinstance(data, tuple | list) and len(data) == 2:
+        data = {"X": data[0], "Y": data[1]}
+    if not isinstance(data, Mapping):
+        raise MinrankError(
+            "data must be a path, or a pair of arrays (X, Y), or a dict of named arrays."
+        )
+    lengths = {key: own for key in data if (own := _lengths(key, data[key])) is not None}
+    inputs = {suffix: key for suffix in SUFFIXES for key in keys_for(f"X{suffix}", lengths)}
+    arrays = {}
+    if "" in inputs and any(np.ptp(lengths[key]) for key in inputs.values()):
+        for suffix, length in padded_lengths({s: lengths[x] for s, x in inputs.items()}).items():
+            own = lengths[inputs[suffix]]
+            for key in _by_position(lengths, inputs[suffix], suffix):
+                arrays[key] = padded(_joined(key, data[key]), own, length)
+            if not keys_for(f"attention_mask{suffix}", data):
+                arrays[f"attention_mask{suffix}"] = np.arange(length) < own[:, None]
+    else:
+        for suffix, key in inputs.items():
+            _by_position(lengths, key, suffix)
+    for key in data:
+        if key not in arrays:
+            arrays[key] = _rectangular(key, data[key], lengths.get(key))
+    return arrays
+
+
+def pack(data: Arrays) -> tuple[str, bytes]:
+    """Return a name and the contents of a file for data from Python. Equal data get equal files."""
+    arrays = given_arrays(data)
+    wide = all(
+        a.dtype.kind != "U" and a.itemsize >= 4 and not is_inexact(a) for a in arrays.values()
+    )
+    if arrays.keys() == {"X", "Y"} and wide:
+        ending = "safetensors"
+        contents = safetensors.torch.save({name: as_numbers(name, a) for name, a in arrays.items()})
+    else:
+        ending, buffer = "npz", io.BytesIO()
+        np.savez(buffer, **arrays)  # type: ignore[arg-type]
+        contents = buffer.getvalue()
+    return f"data-{hashlib.sha256(contents).hexdigest()[:12]}.{ending}", contents
+
+
+def _is_list(given: Any) -> bool:
+    if hasattr(given, "shape"):
+        return bool(given.shape)
+    return isinstance(given, list | tuple)
+
+
+def _lengths(key: str, given: Any) -> np.ndarray | None:
+    """Return the length of each item, if the items are sequences."""
+    if getattr(given, "ndim", 1) > 1:
+        return np.full(len(given), given.shape[1]) if all(given.shape) else None
+    if not _is_list(given) or not len(given) or not all(map(_is_list, given)):
+        return None
+    lengths = np.array([len(sequence) for sequence in given])
+    if not lengths.all():
+        raise MinrankError(f"{key}[{lengths.argmin()}] is empty. Drop that sequence.")
+    return lengths
+
+
+def _by_position(lengths: dict[str, np.ndarray], x: str, suffix: str) -> list[str]:
+    """Return the keys of a part's arrays that have a value for each position of its inputs `x`."""
+    keys, own = [x], lengths[x]
+    for name in ("Y", "mask", "attention_mask"):
+        for key in keys_for(name + suffix, lengths):
+            other = lengths[key]
+            if np.array_equal(other, own):
+                keys.append(key)
+            # Targets that all have one length may be a vector for each sequence.
+            elif np.ptp(other) and len(other) == len(own):
+                index = int((other != own).argmax())
+                raise MinrankError(
+                    f"{x}[{index}] has length {own[index]}, and {key}[{index}] has {other[index]}. "
+                    "Their lengths must match."
+                )
+    return keys
+
+
+def _joined(key: str, given: Any) -> np.ndarray:
+    sequences = [as_array(f"{key}[{index}]", sequence) for index, sequence in enumerate(given)]
+    for index, sequence in enumerate(sequences):
+        if sequence.shape[1:] != sequences[0].shape[1:]:
+            raise MinrankError(
+                f"{key}[{index}] has shape {sequence.shape}, and {key}[0] has "
+                f"{sequences[0].shape}. Sequences may differ in length, but not in width."
+            )
+    return np.concatenate(sequences)
+
+
+def _rectangular(key: str, given: Any, lengths: np.ndarray | None) -> np.ndarray:
+    if lengths is None or getattr(given, "ndim", 1) > 1:
+        return as_array(key, given)
+    return padded(_joined(key, given), lengths, lengths.max())

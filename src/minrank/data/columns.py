@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
-from minrank.data.arrays import MAP_INSTEAD, Contents
+from minrank.data.arrays import Contents, padded, padded_lengths
+from minrank.data.files import MAP_INSTEAD
 from minrank.data.layout import Targets
-from minrank.data.ragged import padded, padded_lengths
 from minrank.data.roles import ColumnKeys, Inputs, Roles, assign_roles, describe_roles, plain_name
 from minrank.data.spelling import LARGEST_EXACT, first_gap
 from minrank.data.table import Column, Table

@@ -25,7 +25,7 @@ def without_quotes(text: str) -> str:
     return re.sub(rf"(?<![^,;|\t\n ]){_QUOTED}(?![^,;|\t\n ])", "x", text).replace('"', "")
 
 
-class Rows:
+class CsvRows:
     """Yields each row that is not blank as strict CSV, after its number in a spreadsheet."""
 
     def __init__(self, path: Path, text: str, separator: str) -> None:

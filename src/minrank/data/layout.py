@@ -18,17 +18,16 @@ from minrank.data.arrays import (
     SUFFIXES,
     Contents,
     as_float64,
+    chunks,
     is_mapped,
     require_finite,
     require_real,
 )
 from minrank.data.groups import Groups, describe_groups, find_groups, require_groups, without_leaks
-from minrank.data.lazy import chunks
 from minrank.data.spelling import first_gap, is_inexact
-from minrank.data.windows import first_equal
+from minrank.data.windows import SequenceRows, first_equal
 from minrank.errors import MinrankError, counted
 from minrank.signature import IGNORED, Signature
-from minrank.tasks.rows import Rows
 
 Targets = Literal["auto", "vectors", "labels"]
 MaskMeaning = Literal["auto", "padding", "scored"]
@@ -254,7 +253,7 @@ def _grouped(
         raise MinrankError(
             f"{path} has no groups{part.suffix}. Save the groups of every part, or of none."
         )
-    rows = [Rows(part.x, part.hiding) for part in parts]
+    rows = [SequenceRows(part.x, part.hiding) for part in parts]
     found = find_groups(rows, [part.y for part in parts], names)
     found[0] = found[0].with_copies(parts[0].fingerprints)
     kept, notes = without_leaks(

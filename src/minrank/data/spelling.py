@@ -1,7 +1,11 @@
-"""Decides when differently written labels and tokens are the same, and when they are numbers."""
+"""How values are written: which labels are the same, which are numbers, and dates and times."""
 
 import re
 import unicodedata
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+from zoneinfo import ZoneInfo
 
 import numpy as np
 
@@ -17,6 +21,20 @@ _GAP = re.compile(
 _NUMBER = re.compile(r"[+\N{MINUS SIGN}-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _FRACTION = re.compile(r"[.,]\d*[1-9]")
 _MOST_NUMBERED_CLASSES = 20
+_CLOCK = re.compile(
+    r"T?(?<![\d:])(\d+):([0-5]\d)(?::([0-5]\d|60)(?:[.,](\d+))?)?(?: ?([AaPp])\.?[Mm]\b\.?)?"
+    r"(?: ?(?:UTC|GMT)?([+-])(\d\d?):?(\d\d)?\b)?(?: ?([A-Z]\w+/[\w/+-]+|[A-Z]{1,5}\b))?"
+)
+_IDLE_WORDS = re.compile(r"\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b|\bat\b")
+_CLEAR = ("%Y %m %d", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%d %b %y", "%b %d %y")
+_MONTHS = ("%Y %m", "%m %Y", "%b %Y")
+_FIELD_ORDERS = {
+    "day": ("%d %m %Y", "%d %m %y"),
+    "month": ("%m %d %Y", "%m %d %y"),
+    "year": ("%y %m %d",),
+}
+_ZONE_HOURS = {"Z": 0, "UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2}
+_DAY, _NANOSECONDS = 86400, 10**9
 
 
 def composed(texts: np.ndarray) -> np.ndarray:
@@ -67,3 +85,112 @@ def is_inexact(array: np.ndarray) -> bool:
     if array.dtype.kind not in "iu" or array.itemsize < 8 or not array.size:
         return False
     return max(int(array.max()), -int(array.min())) > LARGEST_EXACT
+
+
+_ZONE_HOURS |= {"EET": 2, "EEST": 3, "AEST": 10, "AEDT": 11, "EST": -5, "EDT": -4, "CST": -6}
+_ZONE_HOURS |= {"CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
+
+
+class DateError(ValueError):
+    """The text at `index` is at fault. The message follows "which"."""
+
+    def __init__(self, index: int, problem: str) -> None:
+        super().__init__(problem)
+        self.index = index
+
+
+def time_order(texts: Sequence[str]) -> list[int]:
+    """Return numbers that sort as the times do. Days and months must leave only one order.
+
+    >>> time_order(["13.03.2024", "02.04.2024", "11 Mar 2024"])
+    [1, 2, 0]
+    >>> time_order(["02:40+02:00", "02:20+01:00"])
+    [0, 1]
+    """
+    parts = [_split(text) for text in texts]
+    readings: dict[str, dict[str, int | None]] = {}
+    furthest = 0
+    for first in _FIELD_ORDERS:
+        days = {date: _day(date, first) for date in {part[0] for part in parts}}
+        if None in days.values():
+            bad = next(index for index, part in enumerate(parts) if days[part[0]] is None)
+            furthest = max(furthest, bad)
+        elif days not in readings.values():
+            readings[first] = days
+    if not readings:
+        raise DateError(furthest, "is no date or time, or is not written as those before it are")
+    _require_alike([not part[0] for part in parts], "a date")
+    _require_alike([part[2] is None for part in parts], "an offset from UTC")
+    orders = [_ranks(_instants(parts, days)) for days in readings.values()]
+    for first, order in zip(readings, orders, strict=True):
+        if order != orders[0]:
+            index = next(i for i, rank in enumerate(order) if rank != orders[0][i])
+            raise DateError(
+                index,
+                f"may have the {next(iter(readings))} or the {first} first. Both fit all the "
+                "dates, and they give different orders",
+            )
+    return orders[0]
+
+
+def _split(text: str) -> tuple[str, int, int | str | None]:
+    """Return the date, the nanoseconds since midnight, and the zone's name or its seconds."""
+    if not (clock := _CLOCK.search(text)):
+        return text, 0, None
+    hour, minute, second, fraction, half, sign, hours, minutes, name = clock.groups()
+    hour = int(hour) % 12 + 12 * (half in "Pp") if half else int(hour)
+    seconds = 3600 * hour + 60 * int(minute) + int(second or 0)
+    zone = _ZONE_HOURS[name] * 3600 if name in _ZONE_HOURS else name
+    if sign:
+        zone = int(f"{sign}1") * (3600 * int(hours) + 60 * int(minutes or 0))
+    date = f"{text[: clock.start()]} {text[clock.end() :]}".strip()
+    return date, seconds * _NANOSECONDS + int((fraction or "").ljust(9, "0")[:9]), zone
+
+
+def _day(date: str, first: str) -> int | None:
+    """Return the day's number, with this field first where the date does not tell."""
+    if elapsed := re.fullmatch(r"(?:(-?\d+) days?,?)?(?: \+)?", date):
+        return int(elapsed[1] or 0)
+    plain = " ".join(re.sub("[-./,_]", " ", _IDLE_WORDS.sub("", date.lower())).split())
+    plain = re.sub(r"\bsept\b", "sep", plain)
+    for form in (*_CLEAR, *_FIELD_ORDERS[first], *_MONTHS):
+        for own in {form, form.replace("%b", "%B")}:
+            with suppress(ValueError):
+                return datetime.strptime(plain, own).toordinal()
+    return None
+
+
+def _instants(
+    parts: list[tuple[str, int, int | str | None]], days: dict[str, int | None]
+) -> list[int]:
+    one_zone = len({zone for _, _, zone in parts}) == 1 and "/" not in str(parts[0][2])
+    instants = []
+    for index, (date, time, zone) in enumerate(parts):
+        local = (days[date] or 0) * _DAY * _NANOSECONDS + time
+        offset = 0 if one_zone else _offset(zone, local // (60 * _NANOSECONDS))
+        if offset is None:
+            raise DateError(index, "has a time zone that is not known")
+        instants.append(local - offset * _NANOSECONDS)
+    return instants
+
+
+def _offset(zone: int | str | None, minute: int) -> int | None:
+    if not isinstance(zone, str):
+        return zone
+    day, minute = divmod(minute, 24 * 60)
+    try:
+        local = datetime.fromordinal(day).replace(hour=minute // 60, minute=minute % 60)
+        offset = ZoneInfo(zone).utcoffset(local)
+    except (KeyError, ValueError, OSError):
+        return None
+    return None if offset is None else int(offset.total_seconds())
+
+
+def _require_alike(lacking: list[bool], what: str) -> None:
+    if len(set(lacking)) > 1:
+        raise DateError(lacking.index(True), f"lacks {what}, unlike other rows")
+
+
+def _ranks(values: list[int]) -> list[int]:
+    rank = {value: place for place, value in enumerate(sorted(set(values)))}
+    return [rank[value] for value in values]

@@ -1,19 +1,24 @@
-"""Fits the units of a user's data, a chunk at a time, and puts its parts into them."""
+"""Fits the units and the vocabulary of a user's data, and reads its sets in those units."""
 
+import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from minrank.data.arrays import chunks
 from minrank.data.layout import Dataset, Part
-from minrank.data.lazy import Reader, bytes_held, tensor_of
-from minrank.data.units import Extent, Units, deviation, deviations, whitening
+from minrank.data.units import Extent, Units, deviation, deviations, pad, whitening
 from minrank.errors import MinrankError
 from minrank.signature import Split
-from minrank.tasks.base import pad
-from minrank.tasks.vocabulary import Vocabulary, stand_ins
+
+Reader = Callable[[np.ndarray], Tensor]
+"""Gives a tensor with a row for each of the row numbers."""
 
 # Squared errors must stay inside float64.
 _LARGEST_SCALE = 1e100
@@ -21,6 +26,60 @@ _LARGEST_SCALE = 1e100
 _FARTHEST_HELD_OUT = 1e6
 # In standard units, the most that the rounding errors of a constant column may span.
 _ROUNDING_SPAN = 1e-4
+# Ids with gaps are a tokenizer's, and so stand for words, if this many occur just once.
+_MANY_RARE = 100
+# The share of training sequences that should hold the unknown token.
+_UNKNOWN_SHARE = 0.1
+_STAND_INS = 32
+MOST_LOADED_BYTES = 2**26
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    known: Tensor
+    """The ids that get a token of their own. The unknown token follows them."""
+    hidden_at: np.ndarray
+    """For each sequence, how far along it training reads a word as unknown: under 1, or NaN."""
+
+    def hide(self, x: Tensor, rows: np.ndarray) -> Tensor:
+        """Put the unknown token into the model's inputs for these rows. Padding is -1."""
+        words = (x >= 0).cumsum(1)
+        place = (torch.from_numpy(self.hidden_at[rows, None]) * words[:, -1:]).floor() + 1
+        return x.masked_fill((words == place) & (x >= 0), len(self.known))
+
+
+def fit_vocabulary(data: Dataset, train: Part, seed: int) -> Vocabulary | None:
+    """Return None for vectors, and for ids that are a closed set of symbols.
+
+    Words that occur once are most like those that training never saw, so they are the unknown ones.
+    Where they are few, one word is also hidden in some of the sequences.
+    """
+    ids, is_text = data.tokens, data.token_names is not None
+    if ids is None or (not is_text and ids[-1] == len(ids) - 1):
+        return None
+    counts = _counts(ids, train)
+    if not is_text and (counts == 1).sum() < _MANY_RARE:
+        return None
+    known = counts > 1 if (counts > 1).sum() > 1 else torch.ones_like(ids, dtype=torch.bool)
+    missing = round(_UNKNOWN_SHARE * len(train.rows)) - int(counts[~known].sum())
+    rng, hidden_at = np.random.default_rng(seed), np.full(len(train.x), np.nan)
+    chosen = rng.permutation(train.rows)[: max(missing, 0 if counts[~known].any() else 1)]
+    hidden_at[chosen] = rng.random(len(chosen))
+    return Vocabulary(ids[known], hidden_at)
+
+
+def stand_ins(ids: Tensor, train: Part) -> Tensor:
+    """Return a few of the model's tokens, each about as often as training has it."""
+    totals = _counts(ids, train).cumsum(0)
+    return torch.searchsorted(totals / totals[-1], (torch.arange(_STAND_INS) + 0.5) / _STAND_INS)
+
+
+def _counts(ids: Tensor, part: Part) -> Tensor:
+    counts = torch.zeros_like(ids)
+    for rows in part.chunks():
+        places = torch.searchsorted(ids, part.attended_inputs(rows).long())
+        counts += places.bincount(minlength=len(ids))
+    return counts
 
 
 def fit_units(data: Dataset, vocabulary: Vocabulary | None, *, by_column: bool) -> Units:
@@ -153,3 +212,82 @@ def _checked_extent(
 
 def _constant(label: str) -> MinrankError:
     return MinrankError(f"{label} is constant, so there is nothing to learn. Check the file.")
+
+
+def tensor_of(read: Reader, rows: np.ndarray) -> Tensor:
+    """Return the rows as a tensor: an ordinary one if they are few, and else a lazy one."""
+    first = read(rows[:1])
+    lazy = LazyTensor.of(read, rows, first)
+    return lazy if len(rows) * first.nbytes > MOST_LOADED_BYTES else lazy.load()
+
+
+def bytes_held(read: Reader, rows: np.ndarray) -> int:
+    """Return the memory that `tensor_of` takes, without taking it."""
+    loaded = len(rows) * read(rows[:1]).nbytes
+    return rows.nbytes if loaded > MOST_LOADED_BYTES else loaded
+
+
+class LazyTensor(Tensor):
+    """Knows its shape and type. Choosing rows reads those alone, and any other use reads them all."""
+
+    read: Reader
+    rows: np.ndarray
+
+    @classmethod
+    def of(cls, read: Reader, rows: np.ndarray, like: Tensor) -> "LazyTensor":
+        shape = (len(rows), *like.shape[1:])
+        lazy = torch.empty(shape, dtype=like.dtype, device="meta").as_subclass(cls)
+        lazy.read, lazy.rows = read, rows
+        return lazy
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The memory that it takes, as opposed to what it would take if loaded."""
+        return self.rows.nbytes
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return torch.device("cpu")
+
+    def load(self) -> Tensor:
+        whole, start = torch.empty(self.shape, dtype=self.dtype, device="cpu"), 0
+        for rows in chunks(self.rows, math.prod(self.shape[1:])):
+            whole[start : start + len(rows)] = self.read(rows)
+            start += len(rows)
+        return whole
+
+    def index_select(self, dim: Any, index: Tensor) -> Tensor:
+        return self[index] if dim == 0 else self.load().index_select(dim, index)
+
+    def split(self, split_size: Any, dim: int = 0) -> tuple[Tensor, ...]:
+        if dim != 0:
+            return self.load().split(split_size, dim)
+        parts = torch.from_numpy(self.rows).split(split_size)
+        return tuple(self.of(self.read, part.numpy(), self) for part in parts)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        if isinstance(index, int):
+            return self.read(self.rows[[index]])[0]
+        if isinstance(index, Tensor) and index.ndim == 1:
+            return self.of(self.read, self.rows[index.numpy()], self).load()
+        if isinstance(index, slice):
+            return self.of(self.read, self.rows[index], self).load()
+        return self.load()[index]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _ABOUT_THE_SHAPE:
+            return super().__torch_function__(func, types, args, kwargs)
+        return func(*_loaded(args), **{key: _loaded(v) for key, v in (kwargs or {}).items()})
+
+
+def _loaded(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_loaded, value))
+    return value.load() if isinstance(value, LazyTensor) else value
+
+
+_ABOUT_THE_SHAPE = {
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype")),
+    *(Tensor.__len__, Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point),
+}

@@ -18,11 +18,9 @@ from typing import Any
 import duckdb
 import numpy as np
 
-from minrank.data.arrays import Format, damaged, reading, require_room, too_large
-from minrank.data.dates import DateError, time_order
-from minrank.data.decoding import Decoder
-from minrank.data.delimited import Rows, without_quotes
-from minrank.data.spelling import composed, is_gap
+from minrank.data.delimited import CsvRows, without_quotes
+from minrank.data.files import Decoder, Format, damaged, reading, require_room, too_large
+from minrank.data.spelling import DateError, composed, is_gap, time_order
 from minrank.errors import MinrankError, first_line
 from minrank.limits import available_memory
 
@@ -331,7 +329,7 @@ class Table:
         ((separator, width),) = self._parse(
             f"SELECT Delimiter, len(Columns) FROM sniff_csv(?, {_CSV})", sample
         )
-        rows = Rows(self.path, text, separator)
+        rows = CsvRows(self.path, text, separator)
         line_numbers = _write(file, rows)
         if rows.stray_rows:
             self.revisions.add("quotes")

@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
-from minrank.data.arrays import reading
-from minrank.data.decoding import Decoder, open_bytes, unpacked_size
+from minrank.data.files import Decoder, open_bytes, reading, unpacked_size
 from minrank.errors import MinrankError
 from minrank.limits import available_memory
 

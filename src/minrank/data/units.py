@@ -113,6 +113,15 @@ class Units:
         return [x.where(x != _NEW, draw) for draw in torch.from_numpy(draws).T]
 
 
+def pad(x: Tensor, attended: Tensor | None) -> Tensor:
+    """Pack inputs and their mask together, as `Signature.padded` describes."""
+    if attended is None:
+        return x
+    if not x.is_floating_point():
+        return x.where(attended, -1)
+    return torch.cat([x, attended[..., None].to(x.dtype)], dim=-1)
+
+
 def _places(known: Tensor, values: Tensor) -> Tensor:
     return torch.searchsorted(known.to(values.device), values.long().contiguous())
 

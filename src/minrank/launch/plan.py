@@ -31,10 +31,9 @@ from minrank.models.base import Model
 from minrank.signature import Signature, Split
 from minrank.store.out import OutFolder
 from minrank.tasks.base import Task
-from minrank.training.causality import require_causal
-from minrank.training.evaluation import activations, sequences_at_once
+from minrank.training.evaluation import activations, has_position_means, parts_of, sequences_at_once
 from minrank.training.events import Emit
-from minrank.training.parts import has_position_means, parts_of
+from minrank.training.probing import require_causal
 
 # Weights, gradients and two moments, each in the run and in its stack, and a checkpoint.
 _COPIES_OF_WEIGHTS = 10

@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from minrank.errors import MinrankError, counted
 from minrank.limits import Count, Positive, Probability, Whole
 from minrank.models.base import Model, rank_measures
-from minrank.models.encoders import Encoder, Mask, Positions
+from minrank.models.encoders import READOUTS, Encoder, Positions, Readout
 from minrank.models.mixers.attention import AttentionMixer, identity_values
-from minrank.models.mixers.base import Mixer, MixerShape
-from minrank.models.readouts import READOUTS, Readout
+from minrank.models.mixers.base import Mask, Mixer, MixerShape
 from minrank.signature import EQUIVARIANT, Signature, Traits
 
 _TOKEN_WIDTH, _SHORT_CONVOLUTION, _SMALL_START = 32, 3, 0.01

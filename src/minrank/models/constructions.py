@@ -13,12 +13,11 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from minrank.errors import MinrankError, UnsupportedRank
-from minrank.models.attention import SoftmaxAttention
+from minrank.models.attention import KernelAttention, Sketch, SoftmaxAttention
 from minrank.models.backbone import Backbone
-from minrank.models.encoders import Mask
-from minrank.models.kernel import KernelAttention, Sketch
+from minrank.models.encoders import QueryReadout
 from minrank.models.mixers.attention import AttentionMixer
-from minrank.models.mixers.base import Mixer, MixerShape
+from minrank.models.mixers.base import Mask, Mixer, MixerShape
 from minrank.models.mixers.feature_maps import (
     FeatureMap,
     FeatureName,
@@ -26,9 +25,7 @@ from minrank.models.mixers.feature_maps import (
     FeatureShape,
     Projected,
 )
-from minrank.models.mixers.kernel import KernelMixer
-from minrank.models.mixers.sketch import SketchMixer
-from minrank.models.readouts import QueryReadout
+from minrank.models.mixers.kernel import KernelMixer, SketchMixer
 from minrank.theory.codes import all_words
 from minrank.theory.polynomial import (
     Construction,

@@ -14,8 +14,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from minrank.config.schema import check_value
-from minrank.data.arrays import Arrays, as_numbers, read_arrays
-from minrank.data.ragged import given_arrays
+from minrank.data.arrays import Arrays, as_numbers, given_arrays, read_arrays
 from minrank.errors import MinrankError
 from minrank.limits import at_most_threads
 from minrank.prediction import Family, FamilyChoice, Method

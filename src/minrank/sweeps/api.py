@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from minrank.config.catalog import LAUNCHER, Settings
-from minrank.data.arrays import Arrays
-from minrank.data.ragged import pack
+from minrank.data.arrays import Arrays, pack
 from minrank.errors import MinrankError
 from minrank.models.base import Model
 from minrank.models.mixers.base import Mixer

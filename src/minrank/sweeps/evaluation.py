@@ -17,8 +17,7 @@ from minrank.store.files import DamagedFile
 from minrank.store.out import Fits, OutFolder, read_fits, write_fits
 from minrank.sweeps.execution import Execution
 from minrank.training.baselines import fit_baselines
-from minrank.training.parts import narrowed, parts_of
-from minrank.training.scores import score, score_parts
+from minrank.training.evaluation import narrowed, parts_of, score, score_parts
 from minrank.training.trained import load_trained
 
 # More sequences than were chosen on, so that a model that just met the target can be confirmed.

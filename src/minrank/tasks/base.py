@@ -1,6 +1,6 @@
 """What every task provides: data, a loss, metrics, and what counts as solved."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, TypeVar
@@ -11,13 +11,13 @@ from lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from minrank.data.groups import OwnSplit, checked_split
 from minrank.data.units import Units
 from minrank.errors import MinrankError, counted
 from minrank.signature import IGNORED, Bound, Signature, Split, Traits
-from minrank.tasks.batches import BatchOrder
-from minrank.tasks.own_split import OwnSplit, checked_split
 
 _LIGHTNING_DEFAULT_EPOCHS = 1000
+Method = TypeVar("Method")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,9 +35,6 @@ class Criterion:
     tolerance: float = 1e-3
     baseline: float | None = None
     absolute: bool = False
-
-
-Method = TypeVar("Method")
 
 
 def position_mean(method: Method) -> Method:
@@ -252,15 +249,6 @@ class Task(LightningDataModule):
         return DataLoader(rows, sampler=order, batch_size=None, collate_fn=dict)
 
 
-def pad(x: Tensor, attended: Tensor | None) -> Tensor:
-    """Pack inputs and their mask together, as `Signature.padded` describes."""
-    if attended is None:
-        return x
-    if not x.is_floating_point():
-        return x.where(attended, -1)
-    return torch.cat([x, attended[..., None].to(x.dtype)], dim=-1)
-
-
 def scored_counts(batch: Split) -> Tensor:
     """Return each sequence's weight in a mean over scored positions."""
     y = batch["y"]
@@ -286,3 +274,36 @@ class _Rows(Dataset[Split]):
 
     def __getitem__(self, index: Tensor) -> Split:
         return take(self.split, index)
+
+
+@dataclass(kw_only=True)
+class BatchOrder:
+    """Yields the rows of each step from `start`: `steps` of them, or else one epoch.
+
+    Step t gets the same rows however training got there, which makes a resumed run, a stacked run
+    and a run on its own agree. Each epoch is a new shuffle and drops its incomplete batch.
+    """
+
+    size: int
+    batch_size: int
+    seed: int
+    start: int = 0
+    steps: int | None = None
+
+    def __post_init__(self) -> None:
+        self.batch_size = min(self.batch_size, self.size)
+
+    def __len__(self) -> int:
+        return self.size // self.batch_size if self.steps is None else self.steps
+
+    def __iter__(self) -> Iterator[Tensor]:
+        per_epoch = self.size // self.batch_size
+        step, stop = self.start, self.start + len(self)
+        if self.steps is None:
+            self.start = stop
+        while step < stop:
+            epoch, offset = divmod(step, per_epoch)
+            shuffled = np.random.default_rng([self.seed, epoch]).permutation(self.size)
+            batches = shuffled[: per_epoch * self.batch_size].reshape(per_epoch, -1)
+            yield from torch.from_numpy(batches[offset : offset + stop - step])
+            step += per_epoch - offset

@@ -13,21 +13,25 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from minrank.data.arrays import NAMES, Contents, format_of, listed, read_arrays, reading
+from minrank.data.arrays import CHUNK_NUMBERS, NAMES, Contents, listed, read_arrays
 from minrank.data.columns import table_arrays
-from minrank.data.groups import require_groups
+from minrank.data.files import format_of, reading
+from minrank.data.groups import require_groups, with_groups
 from minrank.data.layout import Dataset, MaskMeaning, Part, Targets, interpret
-from minrank.data.lazy import CHUNK_NUMBERS
 from minrank.data.roles import ColumnKeys, Inputs, Names
-from minrank.data.standardise import fit_units, standardised, standardised_bytes
+from minrank.data.standardise import (
+    Vocabulary,
+    fit_units,
+    fit_vocabulary,
+    standardised,
+    standardised_bytes,
+)
 from minrank.data.table import open_table
 from minrank.data.units import Units
 from minrank.errors import MinrankError, counted
 from minrank.limits import Positive, Seed, Share, available_memory, require_memory
 from minrank.signature import Signature, Split
 from minrank.tasks.base import Criterion, Task, position_mean
-from minrank.tasks.own_split import with_groups
-from minrank.tasks.vocabulary import Vocabulary, fit_vocabulary
 
 _VARIANCE_TOLERANCE, _NAT_TOLERANCE = 1e-3, 0.02
 # The second part is measured at every evaluation, so it stops growing when it has passed both.

@@ -1,19 +1,26 @@
-"""What the tasks with a planted operator of known rank share."""
+"""Tasks with a planted operator of known rank: an attention head, or one fixed matrix."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from minrank.errors import MinrankError
 from minrank.limits import Count, NonNegative, Positive, Seed
-from minrank.signature import Signature, Split
+from minrank.signature import EQUIVARIANT, FIXED_MIXER, Bound, Signature, Split, Traits
 from minrank.tasks.base import Criterion, Task
+from minrank.theory.attention import MIXERS
+from minrank.theory.spectra import equivariant_floor, tail_floor
 
 Spectrum = Literal["flat", "decay", "linear"]
 
 _TRAIN, HELD_OUT, _FRESH = 1, 3, 7
+_SCORES_AT_ONCE = 2**24
+# The random streams of further heads start here, past those of the data.
+_HEAD_STREAMS = 100
+_LARGEST_SINGULAR_VALUE = 2.0
 
 
 class Planted(Task):
@@ -126,3 +133,117 @@ class Planted(Task):
         clean = self.targets(x)
         noise = self.noise * self.gaussian(stream + 1, *clean.shape)
         return {"x": x, "y": clean + noise, "noise_free": clean}
+
+
+class Teacher(Planted):
+    """Y = mixer(X K X^T) X V + noise, with Gaussian X and a kernel K of rank `true_rank`.
+
+    With `heads`, Y is the sum of that many such terms. With `value_size`, each V has that rank.
+
+    >>> task = Teacher(true_rank=2, dim=6, seq_len=5)
+    >>> task.splits[0]["y"].shape
+    torch.Size([1000, 5, 6])
+    >>> torch.linalg.matrix_rank(task.kernel()).item()
+    2
+    """
+
+    def __init__(
+        self,
+        *,
+        mixer: Literal["softmax", "linear_qk"] = "softmax",
+        kernel_norm: Positive = 1.5,
+        causal: bool = False,
+        heads: Count | None = None,
+        value_size: Count | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        for key, size in (("true_rank", self.true_rank), ("value_size", value_size)):
+            if (size or 0) > self.dim:
+                raise MinrankError(
+                    f"task.{key}={size} is larger than task.dim={self.dim}. "
+                    "Lower it, or raise task.dim."
+                )
+        self.mixer, self.kernel_norm, self.causal = mixer, kernel_norm, causal
+        self.heads, self.value_size = heads or 1, value_size
+
+    def kernel(self, head: int = 0) -> Float[Tensor, "d d"]:
+        left, right = self.bases(self.dim, stream=_HEAD_STREAMS * head)
+        spectrum = self.singular_values()
+        return (left * (self.kernel_norm * spectrum / spectrum.norm())) @ right.T
+
+    def value(self, head: int = 0) -> Float[Tensor, "d d"]:
+        value = super().value()
+        if head and self.values == "gaussian":
+            value = self.gaussian(_HEAD_STREAMS * head + 1, self.dim, self.dim) / self.dim**0.5
+        if self.value_size is None:
+            return value
+        left, spectrum, right = torch.linalg.svd(value)
+        return (left * spectrum)[:, : self.value_size] @ right[: self.value_size]
+
+    def mix(self, x: Tensor, head: int = 0) -> Tensor:
+        kernel, parts = self.kernel(head), x.split(max(1, _SCORES_AT_ONCE // self.seq_len**2))
+        return torch.cat([MIXERS[self.mixer](p @ kernel @ p.mT, self.causal) @ p for p in parts])
+
+    def targets(self, x: Tensor) -> Tensor:
+        y = super().targets(x)
+        for head in range(1, self.heads):
+            y = y + self.mix(x, head) @ self.value(head)
+        return y
+
+
+class FixedOperator(Planted):
+    """Y = A X V + noise, with Gaussian X and a seq_len x seq_len matrix A of rank `true_rank`.
+
+    >>> task = FixedOperator()
+    >>> [round(value, 3) for value in torch.linalg.svdvals(task.matrix())[:5].tolist()]
+    [2.0, 1.5, 1.0, 0.5, 0.0]
+    """
+
+    def __init__(
+        self,
+        *,
+        operator: Literal["psd", "generic"] = "psd",
+        spectrum: Spectrum = "linear",
+        held_out_size: Count = 1000,
+        **options: Any,
+    ) -> None:
+        super().__init__(spectrum=spectrum, held_out_size=held_out_size, **options)
+        if self.true_rank > self.seq_len:
+            raise MinrankError(
+                f"task.true_rank={self.true_rank} is larger than seq_len={self.seq_len}. "
+                "Lower it, or raise seq_len."
+            )
+        self.operator = operator
+        self.matched = held_out_size > self.seq_len * self.dim
+
+    def matrix(self) -> Float[Tensor, "n n"]:
+        left, right = self.bases(self.seq_len)
+        scaled = left * (_LARGEST_SINGULAR_VALUE * self.singular_values())
+        return scaled @ (left if self.operator == "psd" else right).T
+
+    def mix(self, x: Tensor) -> Tensor:
+        return self.matrix() @ x
+
+    def inputs(self, stream: int, size: int) -> Tensor:
+        """Held-out inputs get exactly the second moments of the distribution, if there are enough.
+
+        A linear model's held-out risk is then its true risk, with no sampling error.
+        """
+        x = super().inputs(stream, size)
+        if stream != HELD_OUT or not self.matched:
+            return x
+        u, _, vh = torch.linalg.svd(x.flatten(1).double(), full_matrices=False)
+        return (size**0.5 * u @ vh).float().view_as(x)
+
+    def bound(self, traits: Traits) -> Bound | None:
+        # No `lower_bound` is given: it would hand the planted rank to a search.
+        if FIXED_MIXER in traits.classes:
+            return Bound(
+                name="tail floor", limit=tail_floor(self.matrix(), traits.rank), exact=self.matched
+            )
+        if EQUIVARIANT in traits.classes:
+            return Bound(
+                name="equivariant floor", limit=equivariant_floor(self.matrix()), exact=False
+            )
+        return None

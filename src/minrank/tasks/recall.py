@@ -1,5 +1,10 @@
-"""In-context recall, after Poli et al., "Mechanistic Design and Scaling of Hybrid Architectures"."""
+"""Recall from the context: of a key's value, or of scattered tokens in their order.
 
+`Recall` and `SelectiveCopy` follow Poli et al., "Mechanistic Design and Scaling of Hybrid
+Architectures", and `Mqar` follows Arora et al., "Zoology" (2023).
+"""
+
+from copy import deepcopy
 from typing import Literal
 
 import numpy as np
@@ -12,6 +17,9 @@ from minrank.tasks.generated import GeneratedTask, Ids, lengths
 _NOISE, _NOISE_TOKENS = 0.2, 16
 _LONGEST_RUN = 3
 _UNUSED = -1
+_POWER_LAW = 0.01
+_SHUFFLED_AT_ONCE = 2**20
+BLANK, MARKER = 0, 1
 
 
 class Recall(GeneratedTask):
@@ -126,3 +134,159 @@ def _first_with_key(keys: Ids) -> Ids:
             numbers * (token.max() + 1) + token, return_index=True, return_inverse=True
         )
     return first[numbers].reshape(size, pairs) % pairs
+
+
+class Mqar(GeneratedTask):
+    """A sequence opens with key-value pairs. When a key comes again, give its value.
+
+    With two pairs, `3 9 1 6 | 1 7 3 2` has the label 6 at the second 1 and 9 at the second 3. Keys
+    come from the lower half of the vocabulary and values from the upper. Filler repeats no key.
+
+    >>> (Mqar().splits[0]["y"] != IGNORED).sum(1).unique().tolist()
+    [4]
+
+    Args:
+        vocab_size: the tokens of keys and values together.
+        pairs: the key-value pairs in a sequence. A longer one has more filler.
+
+    `GeneratedTask` explains the other arguments.
+    """
+
+    batch_size = 64
+    neighbours_belong_together = True
+
+    def __init__(
+        self,
+        *,
+        seq_len: Count = 16,
+        test_seq_len: Count | None = None,
+        vocab_size: Count = 32,
+        pairs: Count = 4,
+        train_size: Count = 8000,
+        held_out_size: Count = 500,
+        target_accuracy: Share = 0.99,
+        seed: Seed = 0,
+    ) -> None:
+        if seq_len % 2 or not 4 * pairs <= seq_len < vocab_size:
+            raise MinrankError(
+                f"task=mqar needs an even seq_len from 4 x task.pairs ({4 * pairs}) to under "
+                f"task.vocab_size ({vocab_size}), not {seq_len}."
+            )
+        if test_seq_len is not None and test_seq_len < 4 * pairs:
+            raise MinrankError(
+                f"task.test_seq_len={test_seq_len} is too short for task.pairs={pairs} and their "
+                f"queries. Raise it to {4 * pairs} or more."
+            )
+        super().__init__(
+            seq_len=seq_len,
+            test_seq_len=test_seq_len,
+            tokens=vocab_size,
+            train_size=train_size,
+            held_out_size=held_out_size,
+            target_accuracy=target_accuracy,
+            seed=seed,
+        )
+        self.vocab_size, self.pairs = vocab_size, pairs
+
+    def memory(self) -> int:
+        """The sequences, and the shuffles of the vocabulary that are held at once."""
+        return super().memory() + 32 * max(_SHUFFLED_AT_ONCE, self.vocab_size)
+
+    def draw_sequences(self, rng: np.random.Generator, size: int, length: int) -> tuple[Ids, Ids]:
+        pairs, rows = self.pairs, np.arange(size)[:, None]
+        keys, values, x = self._keys_values_and_filler(rng, size, length)
+        x[:, : 2 * pairs : 2], x[:, 1 : 2 * pairs : 2] = keys, values
+        # The largest of log weight plus Gumbel noise are a weighted draw without replacement.
+        slots = length // 2 - pairs
+        drawn = (_POWER_LAW - 1) * np.log(np.arange(1, slots + 1)) + rng.gumbel(size=(size, slots))
+        places = 2 * pairs + 2 * (-drawn).argsort(1)[:, :pairs]
+        y = np.full_like(x, IGNORED)
+        x[rows, places], y[rows, places] = keys, values
+        return x, y
+
+    def _keys_values_and_filler(
+        self, rng: np.random.Generator, size: int, length: int
+    ) -> tuple[Ids, Ids, Ids]:
+        """Each sequence shuffles both halves of the vocabulary, so few are drawn at once."""
+        half, pairs = self.vocab_size // 2, self.pairs
+        lower_rng = _set_aside(rng, size * (half - 1))
+        upper_rng = _set_aside(rng, size * (self.vocab_size - half))
+        filler = rng.integers(self.vocab_size - 1 - pairs, size=(size, length))
+        keys, values = np.empty((2, size, pairs), dtype=np.int64)
+        step = max(1, _SHUFFLED_AT_ONCE // self.vocab_size)
+        for start in range(0, size, step):
+            rows, count = slice(start, start + step), min(step, size - start)
+            lower = 1 + lower_rng.random((count, half - 1)).argsort(1)
+            upper = half + upper_rng.random((count, self.vocab_size - half)).argsort(1)
+            keys[rows], values[rows] = lower[:, :pairs], upper[:, :pairs]
+            others = np.concatenate([lower[:, pairs:], upper], axis=1)
+            filler[rows] = np.take_along_axis(others, filler[rows], axis=1)
+        return keys, values, filler
+
+
+def _set_aside(rng: np.random.Generator, count: int) -> np.random.Generator:
+    """Return a generator of the next `count` floats, and move `rng` past them."""
+    own = deepcopy(rng)
+    rng.bit_generator.advance(count)  # type: ignore[attr-defined]
+    return own
+
+
+class SelectiveCopy(GeneratedTask):
+    """Tokens lie scattered among blanks. After a marker, give them in order, one at each blank.
+
+    With 0 for the blank and 1 for the marker, `0 7 0 0 4 1 0 0` ends in the labels 7 and 4.
+
+    >>> SelectiveCopy(seq_len=8, copies=2).splits[0]["x"][0, -3:].tolist()
+    [1, 0, 0]
+
+    Args:
+        copies: how many tokens there are to copy. A longer sequence has more blanks.
+        vocab_size: the different tokens, with the blank and the marker.
+
+    `GeneratedTask` explains the other arguments.
+    """
+
+    batch_size = 64
+
+    def __init__(
+        self,
+        *,
+        seq_len: Count = 16,
+        test_seq_len: Count | None = None,
+        copies: Count = 3,
+        vocab_size: Count = 8,
+        train_size: Count = 8000,
+        held_out_size: Count = 500,
+        target_accuracy: Share = 0.99,
+        seed: Seed = 0,
+    ) -> None:
+        if vocab_size < 4:
+            raise MinrankError(
+                f"task.vocab_size={vocab_size} must hold a blank, a marker and two tokens to copy. "
+                "Use 4 or more."
+            )
+        for key, length in lengths(seq_len, test_seq_len).items():
+            if length <= 2 * copies:
+                raise MinrankError(
+                    f"{key}={length} is too short for task.copies={copies}, a marker and the "
+                    f"answers. Raise it to {2 * copies + 1} or more, or lower task.copies."
+                )
+        super().__init__(
+            seq_len=seq_len,
+            test_seq_len=test_seq_len,
+            tokens=vocab_size,
+            train_size=train_size,
+            held_out_size=held_out_size,
+            target_accuracy=target_accuracy,
+            seed=seed,
+        )
+        self.copies, self.vocab_size = copies, vocab_size
+
+    def draw_sequences(self, rng: np.random.Generator, size: int, length: int) -> tuple[Ids, Ids]:
+        marker = length - self.copies - 1
+        tokens = rng.integers(MARKER + 1, self.vocab_size, size=(size, self.copies))
+        places = np.sort(rng.random((size, marker)).argsort(1)[:, : self.copies], axis=1)
+        x, y = np.full((size, length), BLANK), np.full((size, length), IGNORED)
+        np.put_along_axis(x, places, tokens, axis=1)
+        x[:, marker], y[:, marker + 1 :] = MARKER, tokens
+        return x, y

@@ -1,9 +1,15 @@
-"""Predict the next byte of a text."""
+"""Predict the next byte of a text: a user's file, or a corpus that needs no download."""
 
+import ast
+import bz2
 import math
+import sysconfig
+import tokenize
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -14,7 +20,6 @@ from minrank.data.textfile import TextFile, refuse_unused_field, text_size
 from minrank.errors import MinrankError
 from minrank.limits import Count, Positive, Seed, Share
 from minrank.signature import Signature, Split
-from minrank.tasks import corpora
 from minrank.tasks.base import Criterion, Task, position_mean
 
 _BYTES = 256
@@ -23,6 +28,12 @@ _MOST_HELD_OUT = 2**14
 _ENOUGH_SEQUENCES = 2**16
 # The text, its two sides, and the training side twice more as 32-bit tokens.
 _MEMORY_PER_BYTE = 12
+Corpus = Literal["python_docs", "python_source", "markov_2", "markov_4", "markov_8"]
+SIZE = 400_000
+"""The bytes in each corpus."""
+_LETTERS = 16
+_DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+_SOURCE_PER_MODULE = 8000
 
 
 class Text(Task):
@@ -43,7 +54,7 @@ class Text(Task):
         self,
         *,
         path: str | None = None,
-        corpus: corpora.Corpus | None = None,
+        corpus: Corpus | None = None,
         target_loss: Positive | None = None,
         tolerance: Positive = 0.02,
         held_out: Share = 0.1,
@@ -68,7 +79,7 @@ class Text(Task):
     @cached_property
     def text(self) -> bytes:
         if self.corpus:
-            return corpora.read_corpus(self.corpus, self.seed)
+            return read_corpus(self.corpus, self.seed)
         return b"".join(piece.encode() for piece in self._file.pieces())
 
     @cached_property
@@ -143,7 +154,7 @@ class Text(Task):
         return Criterion(target=self.target_loss, tolerance=self.tolerance)
 
     def memory(self) -> int:
-        size = corpora.SIZE
+        size = SIZE
         with suppress(OSError):
             size = text_size(Path(self.path)) if self.path else size
         return _MEMORY_PER_BYTE * size
@@ -160,10 +171,70 @@ class Text(Task):
     @cached_property
     def _yardsticks(self) -> dict[str, float]:
         return {
-            "complexity": corpora.complexity(self.text),
-            "frequency_loss": corpora.frequency_loss(self.text),
+            "complexity": complexity(self.text),
+            "frequency_loss": frequency_loss(self.text),
         }
 
 
 def _shifted(sequences: Tensor) -> Split:
     return {"x": sequences[:, :-1], "y": sequences[:, 1:]}
+
+
+def read_corpus(name: Corpus, seed: int) -> bytes:
+    if name.startswith("markov_"):
+        return markov_text(int(name.removeprefix("markov_")), SIZE, seed)
+    text = bytearray()
+    for source in _standard_library():
+        part = _docstrings(source) if name == "python_docs" else source[:_SOURCE_PER_MODULE]
+        text += f"{part}\n".encode(errors="replace")
+        if len(text) >= SIZE:
+            return bytes(text[:SIZE])
+    raise MinrankError(
+        f"task.corpus={name} needs the standard library's .py files, and this Python has too few. "
+        "Use task.path=FILE."
+    )
+
+
+def markov_text(choices: int, size: int, seed: int) -> bytes:
+    """Return letters whose entropy is exactly ln(choices) nats each.
+
+    Each pair of letters has its own `choices` equally likely successors. They come from a shuffled
+    Latin square, so all pairs are equally common and one letter alone says nothing of the next.
+    """
+    rng = np.random.default_rng([seed, choices])
+    successors = np.empty((_LETTERS, _LETTERS, choices), dtype=int)
+    for last in range(_LETTERS):
+        places = rng.permutation(_LETTERS)[:, None] + np.arange(choices)
+        successors[:, last] = rng.permutation(_LETTERS)[places % _LETTERS]
+    table, letters = successors.tolist(), rng.integers(_LETTERS, size=2).tolist()
+    for pick in rng.integers(choices, size=size - 2).tolist():
+        letters.append(table[letters[-2]][letters[-1]][pick])
+    return bytes(ord("a") + letter for letter in letters)
+
+
+def complexity(text: bytes) -> float:
+    """Return the nats per byte that bzip2 needs for the text's first 400 kB."""
+    sample = text[:SIZE]
+    return 8 * math.log(2) * len(bz2.compress(sample)) / len(sample)
+
+
+def frequency_loss(text: bytes) -> float:
+    """Return the loss of predicting each byte from how common it is, with no context.
+
+    >>> round(frequency_loss(b"abab") / math.log(2), 6)
+    1.0
+    """
+    counts = np.bincount(np.frombuffer(text[:SIZE], np.uint8))
+    shares = counts[counts > 0] / counts.sum()
+    return float(-(shares * np.log(shares)).sum())
+
+
+def _standard_library() -> Iterator[str]:
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
+        with tokenize.open(path) as file:
+            yield file.read()
+
+
+def _docstrings(source: str) -> str:
+    nodes = (node for node in ast.walk(ast.parse(source)) if isinstance(node, _DOCUMENTED))
+    return "\n\n".join(filter(None, map(ast.get_docstring, nodes)))

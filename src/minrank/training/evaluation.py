@@ -1,25 +1,98 @@
-"""Measures a model on one part of the data, in bounded memory."""
+"""Measures a model on a run's validation or test set, in bounded memory, and scores it for intervals."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from minrank.data.standardise import LazyTensor
+from minrank.models.backbone import Backbone
 from minrank.models.base import Model, predict
-from minrank.signature import Split
+from minrank.signature import IGNORED, Split
+from minrank.store.run import Scores
 from minrank.tasks.base import Task, scored_counts, take
-from minrank.training.parts import has_position_means
+from minrank.tasks.overlaps import OverlapTask
 
+_LABELS_AT_ONCE = 2**18
 EVALUATION_NUMBERS = 2**22
 """The most activations that evaluation holds at once, unless a few sequences take more."""
-
 _FEWEST_AT_ONCE = 4
 _ROUNDING = 1e-3
+_RESAMPLES = 200
+# So many sequences lack a loss that one in a hundred has with a chance of 2%.
+_SEEN_SEQUENCES = 400
+
+
+@dataclass(frozen=True)
+class Parts:
+    train: Split
+    validation: Split
+    """What is measured during training."""
+    test: Split | None = None
+    """What is read once, at the end. Without it the validation set is the held-out data."""
+
+
+_known: WeakKeyDictionary[Task, dict[tuple[float | None, bool], Parts]] = WeakKeyDictionary()
+
+
+def parts_of(task: Task, model: Model, validation: float | None) -> Parts:
+    """Runs on one task share their parts."""
+    known, key = _known.setdefault(task, {}), (validation, _can_narrow(model, task))
+    if key not in known:
+        splits = task.splits if validation is None else task.three_parts(validation)
+        known[key] = Parts(*(narrowed(split, model, task) for split in splits))
+    return known[key]
+
+
+def narrowed(split: Split, model: Model, task: Task) -> Split:
+    """Where few positions are scored, list those as `at` and keep only their targets.
+
+    The model then predicts only there, which saves most of a step with a large vocabulary.
+    """
+    if not _can_narrow(model, task) or isinstance(split["y"], LazyTensor):
+        return split
+    if isinstance(task, OverlapTask):
+        return split | {"at": torch.tensor(task.only_scored).repeat(len(split["x"]), 1)}
+    # In pieces, since a text's labels are overlapping views, far larger than their storage.
+    length, most = split["y"].shape[1], 0
+    pieces = split["y"].split(max(1, _LABELS_AT_ONCE // length))
+    for piece in pieces:
+        most = max(most, int((piece != IGNORED).sum(1).max()))
+        if 2 * most > length:
+            return split
+    at = torch.empty(len(split["y"]), most, dtype=torch.long)
+    for piece, places in zip(pieces, at.split(len(pieces[0])), strict=True):
+        places.copy_((piece == IGNORED).to(torch.uint8).argsort(dim=1, stable=True)[:, :most])
+    return split | {"at": at, "y": split["y"].gather(1, at)}
+
+
+def has_position_means(task: Task) -> bool:
+    return all(hasattr(method, "is_position_mean") for method in (task.loss, task.metrics))
+
+
+def _can_narrow(model: Model, task: Task) -> bool:
+    """A user's own forward, steps or objective may rely on a prediction at each position."""
+    cls, signature = type(model), model.signature
+    if (
+        cls.forward is not Backbone.forward
+        or (cls.training_step, cls.validation_step) != (Model.training_step, Model.validation_step)
+        or type(task).train_dataloader is not Task.train_dataloader
+    ):
+        return False
+    if isinstance(task, OverlapTask):
+        return task.only_scored is not None
+    return (
+        signature.outputs == "labels"
+        and not signature.per_sequence
+        and has_position_means(task)
+        and type(task).objective is Task.objective
+    )
 
 
 @dataclass(frozen=True)
@@ -103,3 +176,69 @@ def predictions(
 
 def inputs_on(batch: Split, device: torch.device) -> Split:
     return {name: batch[name].to(device) for name in ("x", "at") if name in batch}
+
+
+def score_parts(
+    model: Model, task: Task, parts: Parts, device: torch.device
+) -> tuple[dict[str, float], dict[str, float], Scores]:
+    """Return the metrics on the validation part and on the test part, and the scores to store."""
+    assert parts.test is not None
+    validation, scores = score(model, task, parts.validation, device, "validation")
+    test, test_scores = score(model, task, parts.test, device, "test")
+    missing = _SEEN_SEQUENCES - len(parts.validation["x"]) - len(parts.test["x"])
+    # A lone training sequence says nothing of the spread of a group's mean.
+    if missing > 1 and "group" not in parts.test and parts.train.keys() == parts.test.keys():
+        rows = np.random.default_rng(0).permutation(len(parts.train["x"]))[:missing]
+        some = take(parts.train, torch.from_numpy(rows))
+        if (training := measure(model, task, some, device, scores=True).scores) is not None:
+            scores["training"] = training
+    return validation, test, scores | test_scores
+
+
+def score(
+    model: Model, task: Task, split: Split, device: torch.device, name: str
+) -> tuple[dict[str, float], Scores]:
+    """Return the metrics on one part of the data, and its scores under that part's `name`."""
+    measured = measure(model, task, split, device, scores=True)
+    value = measured.metrics.get(task.criterion.metric, math.nan)
+    scores: Scores = {name: np.full(len(split["x"]), value)}
+    if measured.scores is not None:
+        scores[name] = measured.scores
+    elif math.isfinite(value):
+        scores[f"{name}_resampled"] = _resampled(model, task, split, device, value)
+    if "group" in split:
+        scores[f"{name}_groups"] = groups_of(split).astype(np.float64)
+    return measured.metrics, scores
+
+
+@torch.no_grad()
+def _resampled(
+    model: Model, task: Task, split: Split, device: torch.device, value: float
+) -> NDArray[np.float64]:
+    """Return the metric on bootstrap resamples of the groups. Every run gets the same resamples."""
+    prediction = torch.cat([own for own, _ in predictions(model, task, split, device)])
+    groups, rows = groups_of(split), np.arange(len(prediction))
+    if not split["y"].is_floating_point() and prediction.shape[:-1] == split["y"].shape:
+        # One more sequence, answered wrongly, so that a few right answers do not pass for certainty.
+        prediction = torch.cat([prediction, prediction[:1].roll(1, dims=-1)])
+        groups, rows = np.append(groups, groups.max() + 1), np.append(rows, 0)
+    rng, count, found = np.random.default_rng(0), groups.max() + 1, []
+    for _ in range(_RESAMPLES):
+        times = np.bincount(rng.integers(count, size=count), minlength=count)[groups]
+        drawn = np.repeat(np.arange(len(groups)), times)
+        found.append(_metric(task, prediction[drawn], take(split, torch.from_numpy(rows[drawn]))))
+    # A resample on which the metric is undefined counts as the farthest of the others.
+    deviations = np.array(found) - value
+    defined = deviations[np.isfinite(deviations)]
+    farthest = defined[abs(defined).argmax()] if len(defined) else math.inf
+    return value + np.where(np.isfinite(deviations), deviations, farthest)
+
+
+def _metric(task: Task, prediction: Tensor, batch: Split) -> float:
+    name = task.criterion.metric
+    try:
+        measured = {"loss": task.loss(prediction, batch).item()} | task.metrics(prediction, batch)
+    except (ValueError, ZeroDivisionError):  # Such as an area under a curve, with one class drawn.
+        return math.nan
+    scale = task.units.loss_scale if task.units and name == "loss" else 1.0
+    return scale * float(measured[name])

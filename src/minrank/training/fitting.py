@@ -1,8 +1,8 @@
-"""A quiet Lightning fit on one device."""
+"""What a single run and a stack share: a quiet Trainer, precisions and gradient accumulation."""
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,10 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.plugins import DoublePrecision, HalfPrecision, MixedPrecision, Precision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
+from torch import Tensor
+
+from minrank.models.base import as_split
+from minrank.tasks.base import scored_counts
 
 WEIGHT_TYPES = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
 """The precisions whose weights are not float32."""
@@ -96,3 +100,18 @@ def trainer(device: torch.device, **options: Any) -> Iterator[Trainer]:
         finally:
             for log, level in zip(logs, levels, strict=True):
                 log.setLevel(level)
+
+
+def scored_positions(batch: Any) -> Tensor:
+    """Return what a batch's loss is a mean over. Batches of a user's own form count alike."""
+    is_ours = isinstance(batch, Mapping | Sequence)
+    split = as_split(batch) if is_ours else {}
+    if not isinstance(split.get("y"), Tensor):
+        return torch.ones(())
+    return scored_counts(split).sum()
+
+
+def shares(counts: Sequence[Tensor]) -> Tensor:
+    """Return each batch's share of its step, along the first axis."""
+    stacked = torch.stack(list(counts)).cpu().double()
+    return stacked / stacked.sum(0).clamp(min=1)

@@ -1,4 +1,4 @@
-"""Takes a run's probe, and holds the code that is here now against it."""
+"""Checks on a user's own code: that it acts as it did when a run was stored, and is causal."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -7,9 +7,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from minrank.config.build import build_task
+from minrank.config.build import build_model, build_task
 from minrank.config.run_settings import RunSettings, flat_task, identifying
 from minrank.errors import ChangedCode, MinrankError
+from minrank.models.base import Model
 from minrank.signature import Split
 from minrank.store.checkpoint import Probe, agree, read_probe, write_probe
 from minrank.store.out import OutFolder, nearby
@@ -20,6 +21,8 @@ from minrank.training.trained import load_trained, probe_output
 _SEQUENCES = 4
 _MOST_ROWS, _MOST_NUMBERS = 1024, 2**22
 _summaries: WeakKeyDictionary[Task, dict[str, Tensor]] = WeakKeyDictionary()
+_PLACES = 8
+_ROUNDING = 1e-4
 
 
 def take_probe(spec: RunSettings, run: RunFolder, task: Task, part: Split) -> None:
@@ -112,3 +115,45 @@ def _check_model(run: RunFolder) -> None:
         ) from error
     except MinrankError:
         pass  # A damaged run is mended, or reported, later.
+
+
+def is_users_own(model: Model) -> bool:
+    return any(
+        not type(part).__module__.startswith(("minrank.", "torch.")) for part in model.modules()
+    )
+
+
+@torch.no_grad()
+def require_causal(spec: RunSettings, model: Model, train: Split) -> None:
+    """Give sequences each other's endings, and refuse the model if an earlier output moves.
+
+    Built-in models follow `model.causal`, and `model.causal=false` asks for a model that looks ahead.
+    """
+    signature = model.signature
+    asked = spec.model.arguments.get("causal") is False
+    if not signature.causal or signature.per_sequence or asked or not is_users_own(model):
+        return
+    model = build_model(spec, signature).eval()
+    generator = torch.Generator().manual_seed(0)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            # A path that starts with zero weights would open only in training.
+            weight.add_(0.1 * torch.randn(weight.shape, generator=generator))
+    x = take(train, torch.randperm(len(train["x"]), generator=generator)[:_SEQUENCES])["x"]
+    whole = _predicted(model, x)
+    for place in sorted(set(torch.linspace(1, x.shape[1] - 1, _PLACES).long().tolist()) - {0}):
+        changed = _predicted(model, torch.cat([x[:, :place], x.roll(1, 0)[:, place:]], dim=1))
+        if (changed - whole)[:, :place].abs().max() > _ROUNDING * whole.abs().max():
+            raise MinrankError(
+                f"model={spec.model.name} is not causal, and task={spec.task.name} is: its outputs up "
+                f"to position {place} change with later tokens. Mask its attention, and pad its "
+                "convolutions on the left."
+            )
+
+
+def _predicted(model: Model, x: torch.Tensor) -> torch.Tensor:
+    """A model that draws random numbers gets the same ones each time."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        prediction: torch.Tensor = model(x)
+    return prediction

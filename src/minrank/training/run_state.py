@@ -15,8 +15,7 @@ from minrank.config.catalog import Settings
 from minrank.config.run_settings import RunSettings
 from minrank.errors import MinrankError, WriteError, first_line
 from minrank.models.backbone import Backbone
-from minrank.models.base import Model, predict
-from minrank.models.hyperparameters import as_plain
+from minrank.models.base import Model, as_plain, predict
 from minrank.signature import EQUIVARIANT, Split
 from minrank.store.checkpoint import read_checkpoint, write_checkpoint
 from minrank.store.files import DamagedFile, remove_half_written
@@ -25,14 +24,11 @@ from minrank.store.owned import set_aside
 from minrank.store.provenance import provenance
 from minrank.store.run import History, Run, Status
 from minrank.store.sharing import with_file_names, without_folders
-from minrank.tasks.base import take
-from minrank.tasks.batches import BatchOrder
-from minrank.training.evaluation import Measured, measure, sequences_at_once
+from minrank.tasks.base import BatchOrder, take
+from minrank.training.evaluation import Measured, measure, parts_of, score_parts, sequences_at_once
 from minrank.training.events import Emit, Finished, Stepped
 from minrank.training.fitting import WEIGHT_TYPES
-from minrank.training.parts import parts_of
 from minrank.training.probing import take_probe
-from minrank.training.scores import score_parts
 from minrank.training.stopping import best_row, ending, is_solved
 from minrank.training.trained import load_trained
 from minrank.training.weight_hooks import Weights, plain_weights

@@ -23,10 +23,9 @@ from torch import Tensor
 from minrank.config.build import build_callbacks, build_optimizer, learning_rate
 from minrank.errors import MinrankError
 from minrank.models.base import Model
-from minrank.tasks.base import Task, take
-from minrank.tasks.batches import BatchOrder
+from minrank.tasks.base import BatchOrder, Task, take
 from minrank.training import fitting, interrupts, weight_hooks
-from minrank.training.accumulation import scored_positions, shares
+from minrank.training.fitting import scored_positions, shares
 from minrank.training.run_state import RunState
 
 VALIDATION_HOOKS = ["validation_step", *(n for n in vars(ModelHooks) if "on_validation" in n)]

@@ -11,20 +11,17 @@ from minrank.config.build import build_model, building, is_built_in, model_class
 from minrank.config.code.own import code_of, has_changed
 from minrank.config.run_settings import RunSettings, own_targets
 from minrank.constructors import is_at_hand
-from minrank.data.arrays import Sequences, as_array, as_float64
-from minrank.data.ragged import given_arrays
-from minrank.data.units import Units
+from minrank.data.arrays import Sequences, as_array, as_float64, given_arrays
+from minrank.data.units import Units, pad
 from minrank.errors import ChangedCode, MinrankError, first_line
 from minrank.models.base import Model
-from minrank.models.hybrid import Hybrid
-from minrank.models.mixers.catalog import MIXERS
+from minrank.models.hybrid import MIXERS, Hybrid
 from minrank.signature import Signature
 from minrank.store.checkpoint import agree, read_checkpoint, read_probe
 from minrank.store.files import WRONG_CONTENTS, DamagedFile, failed_on_intact
 from minrank.store.out import PathName, nearby
 from minrank.store.run import Run, RunFolder
 from minrank.store.source import where_is_copy
-from minrank.tasks.base import pad
 
 _PROBED_NUMBERS = 4096
 

@@ -1,1 +1,1 @@
-"""The layers in which tokens meet: a file for each kind."""
+"""The layers in which tokens meet."""

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
 
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from minrank.models.encoders import Mask
+Mask = Bool[Tensor, "b n"] | None
+"""The positions that may be attended to, or None for all."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,3 +110,19 @@ class Mixer(nn.Module):
             return o.sum(-3) if self.shape.heads > 1 else o.squeeze(-3)
         side_by_side = o.transpose(-2, -3).flatten(-2)
         return self.projection(side_by_side) if self.shape.join == "project" else side_by_side
+
+
+def padding_last(x: Float[Tensor, "b n w"], mask: Mask) -> Float[Tensor, "b n w"]:
+    """Move the real tokens to the front, in order. They then have no padding to look back at."""
+    if mask is None:
+        return x
+    order = (~mask).long().argsort(dim=-1, stable=True)
+    return x.masked_fill(~mask[..., None], 0).gather(-2, order[..., None].expand_as(x))
+
+
+def back_in_place(y: Float[Tensor, "b n w"], mask: Mask) -> Float[Tensor, "b n w"]:
+    """Undo `padding_last`, with zeros at the padding."""
+    if mask is None:
+        return y
+    places = (mask.cumsum(-1) - 1).clamp(min=0)
+    return y.gather(-2, places[..., None].expand_as(y)).masked_fill(~mask[..., None], 0)

@@ -12,9 +12,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from minrank.errors import MinrankError
-from minrank.models.encoders import Mask
-from minrank.models.mixers.base import Mixer, MixerShape
-from minrank.models.mixers.padding import back_in_place, padding_last
+from minrank.models.mixers.base import Mask, Mixer, MixerShape, back_in_place, padding_last
 from minrank.models.mixers.recurrence import CHANNEL_CHUNK, CHUNK
 
 Tokens = Float[Tensor, "b n inputs"]

@@ -11,7 +11,7 @@ from minrank.config.build import build_task
 from minrank.config.run_settings import RunSettings
 from minrank.render.charts import Figure
 from minrank.reproduce.claims import Claim, Finding, Lab, holds_if, span
-from minrank.tasks.fixed_operator import FixedOperator
+from minrank.tasks.planted import FixedOperator
 
 PAPER = "Yoon, The Entropic Bound for Transformers, arXiv 2607.23050"
 _OURS = "minrank's control"

@@ -1,23 +1,119 @@
-"""Opens a user's text or table as characters, whatever its encoding, and gzipped or not."""
+"""Opens a user's file: tells its format, unpacks and decodes it, and words what goes wrong."""
 
 import codecs
 import gzip
 import io
+import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Literal, cast
 
 import chardet
 
-from minrank.errors import MinrankError, first_line
+from minrank.errors import OUR_BUG, MinrankError, first_line
+from minrank.limits import available_memory, require_memory
 
 _UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 # Given more to choose from, the library takes a table with a few accents for Greek or Thai.
 _CODE_PAGES = ["cp1252", "cp1250", "cp1251", "gb18030", "cp932", "cp949"]
 _BLOCK = 2**20
+
+Format = Literal["folder", "npz", "safetensors", "pt", "parquet", "text"]
+SAVE_ARRAYS = 'Save the arrays with numpy.savez("data.npz", X=X, Y=Y).'
+MAP_INSTEAD = (
+    "Save the arrays as X.npy and Y.npy in a folder, which is not loaded, and give that folder."
+)
+# The most that a file grows: reading takes a few copies, and standardising widens narrow numbers.
+_GROWTH = 8
+
+
+@contextmanager
+def reading(path: Path, fix: str = "Check task.path.") -> Iterator[None]:
+    """Turn what the system refuses into a message. Any other exception is a bug of ours."""
+    try:
+        yield
+    except OSError as error:
+        raise MinrankError(f"Cannot read {path}: {error.strerror or error}. {fix}") from error
+    except MemoryError as error:
+        raise too_large(path) from error
+    except Exception as error:
+        if not isinstance(error, MinrankError) and OUR_BUG not in getattr(error, "__notes__", ()):
+            error.add_note(OUR_BUG)
+        raise
+
+
+@contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """Blame the file for a library's failure to parse it. Keep our own code outside this."""
+    try:
+        yield
+    except (MinrankError, MemoryError, FileNotFoundError, PermissionError, IsADirectoryError):
+        raise
+    except Exception as error:  # Each format's parser has exceptions of its own.
+        if "memory" in str(error).lower().replace(str(path).lower(), ""):
+            raise too_large(path) from error
+        raise damaged(path, error) from error
+
+
+def too_large(path: Path) -> MinrankError:
+    return MinrankError(f"{path} does not fit in the memory available. {MAP_INSTEAD}")
+
+
+def damaged(path: Path, error: Exception) -> MinrankError:
+    return MinrankError(
+        f"{path} is truncated or damaged ({first_line(error)}). Copy or save it again."
+    )
+
+
+def require_room(path: Path) -> None:
+    """Refuse a file that is too much to work with once it is unpacked."""
+    available = available_memory()
+    with path.open("rb") as file:
+        zipped = file.read(4) == b"PK\x03\x04"
+    if zipped:
+        with parsing(path), zipfile.ZipFile(path) as archive:
+            members = archive.infolist()
+        size = sum(member.file_size for member in members)
+    else:
+        size = unpacked_size(path, available // _GROWTH, MAP_INSTEAD)
+    what = f"{path} holds {size / 1e6:,.0f} MB. Room for {_GROWTH} times that"
+    require_memory(_GROWTH * size, available, what, MAP_INSTEAD)
+
+
+def format_of(path: Path) -> Format:
+    """Tell the format from the contents, since numpy and people both change file endings."""
+    if path.is_dir():
+        return "folder"
+    with reading(path), path.open("rb") as file:
+        head = file.read(9)
+        if not head:
+            raise MinrankError(f"{path} is empty. Copy or save it again.")
+        if head[5:] == b"\0\0\0{":
+            return "safetensors"
+        if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+            with parsing(path), zipfile.ZipFile(file) as archive:
+                names = archive.namelist()
+            if "[Content_Types].xml" in names or "mimetype" in names:
+                raise MinrankError(f"{path} is a workbook or a document. Save the table as CSV.")
+            return "pt" if any(name.endswith("data.pkl") for name in names) else "npz"
+    if head.startswith(b"\x80"):
+        return "pt"
+    if head.startswith(b"\x93NUMPY"):
+        raise MinrankError(
+            f"{path} holds one unnamed array, and both X and Y are needed. "
+            f"Give a folder with X.npy and Y.npy. Or: {SAVE_ARRAYS}"
+        )
+    if head.startswith(b"PAR1"):
+        return "parquet"
+    if path.suffix.lower() in (".npz", ".safetensors", ".pt"):
+        raise MinrankError(
+            f"{path} is not a .npz, .safetensors or .pt file. If it is a table, end its name "
+            f"with .csv or .jsonl. {SAVE_ARRAYS}"
+        )
+    return "text"
 
 
 @dataclass(frozen=True)
