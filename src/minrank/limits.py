@@ -2,13 +2,13 @@
 
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import psutil
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from minrank.errors import MinrankError
 
@@ -19,6 +19,15 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Probability = Annotated[float, Field(ge=0, lt=1)]
+
+
+def _listed(value: object) -> object:
+    return value if isinstance(value, list) else [] if value in (None, "") else [value]
+
+
+Item = TypeVar("Item")
+Several = Annotated[Sequence[Item], BeforeValidator(_listed)]
+"""A key that takes a list, one value, or none."""
 
 
 def available_memory() -> int:

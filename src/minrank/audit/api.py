@@ -13,12 +13,12 @@ from minrank.audit.files import Audit, AuditFolder, AuditSettings, Precision, Sh
 from minrank.audit.measure import measure_text, settle
 from minrank.audit.results import write_audit_reports
 from minrank.audit.wording import describe_audit
+from minrank.config.schema import from_keys
 from minrank.data.textfile import TextFile, refuse_unused_field
 from minrank.errors import MinrankError
 from minrank.pretrained.job import (
     Logger,
     ProgressBar,
-    checked,
     checkpoint_name,
     logger_of,
     open_texts,
@@ -83,7 +83,7 @@ def audit_model(
         "dtype": str(dtype).removeprefix("torch."),
         "seed": seed,
     }
-    settings, name = checked(AuditSettings, given), checkpoint_name(checkpoint)
+    settings, name = from_keys(AuditSettings, given), checkpoint_name(checkpoint)
     out, logger = out_path(out), logger_of(logger)
     files = open_texts(text, encoding, text_field)
     refuse_unused_field(text_field, files.values())

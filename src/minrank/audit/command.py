@@ -24,18 +24,16 @@ example:
   minrank audit checkpoint=distilbert/distilgpt2 text=notes.txt loss_budget=0.05
 """
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-
 from minrank.audit.files import AuditSettings
-from minrank.config.arguments import Flags, parse, read_keys
+from minrank.config.arguments import Flags, key_values
 from minrank.config.catalog import read_choice
-from minrank.config.schema import build_section, check_value
+from minrank.config.schema import build_section, from_keys
 from minrank.errors import MinrankError, check_among
+from minrank.limits import Several
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,8 +41,7 @@ class PretrainedKeys:
     """The keys that `audit` and `shrink` share, beside their settings."""
 
     checkpoint: str = "???"
-    text: str | None = None
-    """Read apart from the rest, since it takes several values. Here it is only a known name."""
+    text: Several[str] = ()
     encoding: str | None = None
     text_field: str | None = None
     out: str | None = None
@@ -52,42 +49,26 @@ class PretrainedKeys:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Keys(PretrainedKeys, AuditSettings):
+class AuditKeys(PretrainedKeys, AuditSettings):
     pass
 
 
 def main(arguments: Sequence[str]) -> int:
     flags = Flags("audit", __doc__).read(arguments)
-    keys = read_arguments(flags.arguments, _Keys, files=["text"], numbers="ranks")
+    keys = read_arguments(flags.arguments, AuditKeys)
     from minrank.audit.api import audit_model
 
     audit_model(**keys)
     return 0
 
 
-def read_arguments(
-    arguments: Sequence[str], known: type[PretrainedKeys], *, files: Sequence[str], numbers: str
-) -> dict[str, Any]:
-    """Return the value of every key. Those in `files`, and `numbers`, may be lists: a,b or [a,b]."""
-    parser = OverridesParser.create()
-    parse(arguments, parser)  # A stray space shows only between two arguments.
-    paths: dict[str, list[str]] = {key: [] for key in files}
-    logging, rest = {}, []
-    for argument in arguments:
-        ((key, values),) = parse([argument], parser).items()
-        if key in paths:
-            for value in (value for value in values if value is not None):
-                listed = value if isinstance(value, list) else [value]
-                paths[key] += check_value(key, listed, list[str])
-        elif key.startswith("logger."):
-            logging[key] = values[0] if len(values) == 1 else values
-        elif key == numbers and len(values) > 1:
-            rest.append(f"{key}={json.dumps(values)}")
-        else:
-            rest.append(argument)
-    keys = read_keys(rest, known)
-    if not paths["text"]:
+def read_arguments(arguments: Sequence[str], cls: type[PretrainedKeys]) -> dict[str, Any]:
+    """Return the value of every key, with the logger built of its own."""
+    given = key_values(arguments)
+    for_logger = {key: given.pop(key) for key in list(given) if key.startswith("logger.")}
+    keys = from_keys(cls, given)
+    if not keys.text:
         raise MinrankError("text is needed. Add text=FILE to the settings.")
     check_among("logger", keys.logger, ["wandb", "csv"])
-    logger = build_section(read_choice("logger", keys.logger) | logging, "logger")
-    return vars(keys) | paths | {"logger": logger}
+    logger = build_section(read_choice("logger", keys.logger) | for_logger, "logger")
+    return vars(keys) | {"logger": logger}

@@ -39,7 +39,7 @@ from minrank.verdicts.wording import sentence
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Keys:
+class CertifyKeys:
     task: Literal["min_ip", "witness"] = "min_ip"
     bits: Annotated[int, Field(ge=1, le=MOST_BITS)] = 24
     seq_len: Annotated[int, Field(ge=1, le=10**9)] = 3
@@ -62,7 +62,7 @@ class _Keys:
 
 def main(arguments: Sequence[str]) -> int:
     flags = Flags("certify", __doc__).read(arguments)
-    keys = read_keys(flags.arguments, _Keys)
+    keys = read_keys(flags.arguments, CertifyKeys)
     out = out_path(keys.out)
     certificate = _search(keys)
     said = sentence(certificate_lines(certificate))
@@ -84,7 +84,7 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _search(keys: _Keys) -> dict[str, Any]:
+def _search(keys: CertifyKeys) -> dict[str, Any]:
     tolerance = Fraction(str(keys.tolerance))
     if keys.task == "witness":
         return certificates.witness_certificate(keys.bits, keys.seq_len, tolerance, keys.seed)

@@ -25,7 +25,7 @@ from urllib.parse import urlencode
 from pydantic import Field
 from werkzeug.serving import make_server
 
-from minrank.config.arguments import Flags, read_keys
+from minrank.config.arguments import Flags, read_keys, split_paths
 from minrank.dashboard.app import make_app
 from minrank.errors import MinrankError
 from minrank.render import vega
@@ -34,14 +34,13 @@ _HOST = "127.0.0.1"
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Keys:
+class DashboardKeys:
     port: Annotated[int, Field(ge=0, le=65535)] = 8765
 
 
 def main(arguments: Sequence[str]) -> int:
-    flags = Flags("dashboard", __doc__).read(arguments)
-    folders = [a for a in flags.arguments if "=" not in a or Path(a).is_dir()]
-    port = read_keys([a for a in flags.arguments if a not in folders], _Keys).port
+    folders, options = split_paths(Flags("dashboard", __doc__).read(arguments).arguments)
+    port = read_keys(options, DashboardKeys).port
     if len(folders) > 1:
         raise MinrankError("Give one folder. The dashboard lists everything under it.")
     root = Path(folders[0] if folders else "outputs").expanduser()

@@ -16,12 +16,11 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Literal
 
-from minrank.config.arguments import Flags, read_keys
-from minrank.config.schema import check_value
+from minrank.config.arguments import Flags, read_keys, split_paths
 from minrank.errors import MinrankError, counted
+from minrank.limits import Several
 from minrank.registry import open_results
 from minrank.render.export import FigureFormat, TableFormat, export_all
 from minrank.store.out import OutFolder, nearby
@@ -29,34 +28,26 @@ from minrank.tracking.publisher import Publisher, sync
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Keys:
+class ReportKeys:
     sync: bool = False
-    export: str = ""
+    export: Several[Literal[FigureFormat, TableFormat]] = ()
 
 
 def main(arguments: Sequence[str]) -> int:
-    flags = Flags("report", __doc__).read(arguments)
-    options = [
-        a for a in flags.arguments if "=" in a and not a.startswith("out=") and not Path(a).exists()
-    ]
-    paths = [argument for argument in flags.arguments if argument not in options]
-    keys = read_keys(options, _Keys)
-    upload, formats = keys.sync, [name for name in keys.export.strip("[]").split(",") if name]
-    for name in formats:
-        check_value("export", name, Literal[FigureFormat, TableFormat])
+    paths, options = split_paths(Flags("report", __doc__).read(arguments).arguments)
     if len(paths) != 1:
         raise MinrankError("Give one folder: minrank report DIR [sync=true] [export=pdf,tex]")
-    path = Path(paths[0])
-    folder = OutFolder.open(path if path.exists() else Path(paths[0].removeprefix("out=")))
+    keys = read_keys(options, ReportKeys)
+    folder = OutFolder.open(paths[0])
     results = open_results(folder)
-    text, sound = results.rebuild()
+    text, is_intact = results.rebuild()
     print(f"{text}\n\nReport: {nearby(folder.report)}")
-    if formats:
-        count = export_all(folder.path, *results.exhibits(), formats)
+    if keys.export:
+        count = export_all(folder.path, *results.exhibits(), keys.export)
         print(f"Exported {counted(count, 'file')} into figures/ and tables/ beside it.")
     note = partial(print, file=sys.stderr)
-    if upload:
+    if keys.sync:
         sync(folder, note)
     else:
         Publisher(folder, offline=True).finish(note)
-    return int(not sound)
+    return int(not is_intact)

@@ -6,16 +6,15 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
-from minrank.config.catalog import CALLBACKS, CONF, choices, override_key, prefix
-from minrank.config.schema import check_value, show
-from minrank.constructors import parameters
-from minrank.errors import MinrankError, did_you_mean, first_line
+from minrank.config.catalog import CALLBACKS, CONF, Settings, choices, override_key, prefix
+from minrank.config.schema import Checked, from_keys, show
+from minrank.errors import MinrankError, first_line
 
 _LISTED_FIRST = ("default", "block", "kernel")
 """A key is listed once, so the choices whose keys others inherit come first."""
@@ -118,22 +117,40 @@ _ONE_TEXT = (
     "hydra.sweep.dir",
     "logger.project",
     "logger.entity",
-    "claim",
-    "paper",
     "checkpoint",
     "value",
-    "export",
 )
 _PATH = re.compile(r"(^|[._])path$|^(test_)?text$")
 
 
-def parse(arguments: Sequence[str], parser: OverridesParser) -> Axes:
-    """Read the keys of a command that composes no config."""
-    axes: Axes = {}
+def read_keys(arguments: Sequence[str], cls: type[Checked], group: str = "") -> Checked:
+    """Return `cls`, a dataclass whose typed fields are a command's keys."""
+    return from_keys(cls, key_values(arguments), group)
+
+
+def key_values(arguments: Sequence[str]) -> Settings:
+    """Read keys that are not swept, so that `a,b` is the list `[a,b]`.
+
+    >>> key_values(["seed=1", "ranks=2,4", "curve=[]"])
+    {'seed': 1, 'ranks': [2, 4], 'curve': []}
+    """
+    parser, given = OverridesParser.create(), {}
     for override in read_overrides(arguments, parser):
         values = [None] if override.is_delete() else [o.value() for o in expand(override, parser)]
-        axes[override.key_or_group] = values
-    return axes
+        given[override.key_or_group] = values[0] if len(values) == 1 else values
+    return given
+
+
+def split_keys(arguments: Sequence[str], *starts: str) -> tuple[list[str], list[str]]:
+    """Return the arguments whose keys start in one of these ways, and the others."""
+    taken = [argument for argument in arguments if argument.lstrip("+~").startswith(starts)]
+    return taken, [argument for argument in arguments if argument not in taken]
+
+
+def split_paths(arguments: Sequence[str]) -> tuple[list[Path], list[str]]:
+    """Return the arguments that are paths, which may hold a `=` too, and the `key=value` ones."""
+    keys = [argument for argument in arguments if "=" in argument and not _exists(argument)]
+    return [Path(argument) for argument in arguments if argument not in keys], keys
 
 
 def read_overrides(arguments: Sequence[str], parser: OverridesParser) -> list[Override]:
@@ -246,27 +263,3 @@ def _exists(text: str) -> bool:
         return bool(text) and Path(text).expanduser().exists()
     except (OSError, RuntimeError):
         return False
-
-
-Keys = TypeVar("Keys")
-
-
-def read_keys(arguments: Sequence[str], cls: type[Keys], prefix: str = "") -> Keys:
-    """Return `cls`, a dataclass whose typed fields are the keys. `a_b` may be written `a.b`."""
-    known = parameters(cast(type, cls))
-    given = {}
-    for key, values in parse(arguments, OverridesParser.create()).items():
-        name = key.removeprefix(prefix).replace(".", "_")
-        if name not in known:
-            raise MinrankError(
-                f"Unknown key {key}.{did_you_mean(key, [prefix + k for k in known])} --help lists the keys."
-            )
-        if len(values) != 1:
-            raise MinrankError(f"{key} takes one value, or a list written {key}={show(values)}.")
-        given[name] = key, values[0]
-    return cls(
-        **{
-            name: check_value(*given.get(name, (name, default)), hint)
-            for name, (hint, default) in known.items()
-        }
-    )

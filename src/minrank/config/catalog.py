@@ -94,7 +94,7 @@ def override_key(group: str) -> str:
 
 
 def prefix(group: str) -> str:
-    return group.replace("/", ".") + "."
+    return group and group.replace("/", ".") + "."
 
 
 def section(settings: Mapping[str, Any], group: str) -> Settings:

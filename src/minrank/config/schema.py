@@ -1,16 +1,18 @@
-"""Checks settings against the typed constructor that they are meant for."""
+"""Checks keys against the typed constructor that they are meant for, wherever they were given."""
 
 import math
 from collections.abc import Collection, Mapping
 from functools import cache
 from os import PathLike, fspath
-from typing import Any, get_args
+from typing import Any, TypeVar, cast, get_args
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from minrank.config.catalog import Settings, known_keys, prefix, section
 from minrank.constructors import MISSING, parameters, resolve
 from minrank.errors import MinrankError, did_you_mean, first_line
+
+Checked = TypeVar("Checked")
 
 
 def locate(group: str, target: object) -> type:
@@ -64,16 +66,27 @@ def check_arguments(
     }
 
 
-def build_section(settings: Mapping[str, Any], group: str, cls: type | None = None) -> Any:
-    """Return the object that a group describes, refusing keys that it does not take."""
-    target = f"{prefix(group)}_target_"
-    cls = cls or locate(group, settings.get(target))
-    arguments = check_arguments(settings, group, cls)
-    checked = [prefix(group) + name for name in arguments]
-    for key in settings:
-        if key.startswith(prefix(group)) and key not in checked and key != target:
-            raise unread_key(key, f"{group}={settings[group]}", checked)
-    return cls(**arguments)
+def from_keys(
+    cls: type[Checked], given: Mapping[str, Any], group: str = "", chosen: str = ""
+) -> Checked:
+    """Build `cls`, whose arguments are the keys of a command or a `group`, and refuse any other key.
+
+    `chosen` is how the user chose the class, if there were others to choose from.
+    """
+    known = [prefix(group) + name for name in parameters(cast(type, cls))]
+    for key in (key for key in given if key not in known):
+        if chosen:
+            raise unread_key(key, chosen, known)
+        hint = did_you_mean(key, known) or f" Choose among {', '.join(known)}."
+        raise MinrankError(f"Unknown key {key}.{hint} --help lists the keys.")
+    return cls(**check_arguments(given, group, cls))
+
+
+def build_section(settings: Mapping[str, Any], group: str) -> Any:
+    """Return the object that was chosen from a config group."""
+    given = {key: value for key, value in settings.items() if key.startswith(prefix(group))}
+    cls = locate(group, given.pop(f"{prefix(group)}_target_", None))
+    return from_keys(cls, given, group, chosen=f"{group}={settings[group]}")
 
 
 def unread_key(key: str, reader: str, read: Collection[str]) -> MinrankError:

@@ -20,35 +20,28 @@ keys:
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal
 
-from minrank.config.arguments import Flags, read_keys
+from minrank.config.arguments import Flags, read_keys, split_keys
 from minrank.config.compose import compose_points
 from minrank.errors import MinrankError
 from minrank.prediction import FamilyChoice, Method
 from minrank.render import vega
 from minrank.store.out import OutFolder, nearby
 
-_TASK_KEYS = ("task", "seq_len=", "bits=", "experiment=")
-
 
 @dataclass(frozen=True, kw_only=True)
-class _Keys:
+class PredictKeys:
     mixer: FamilyChoice = "auto"
     causal: bool | None = None
     value: str | None = None
     method: Method = "gauss_newton"
     out: str | None = None
-    # As typed for `train`.
-    model: Literal["softmax", "linear_qk", "surrogate"] | None = None
-    model_causal: bool | None = None
-    logger: Literal["csv"] = "csv"
 
 
 def main(arguments: Sequence[str]) -> int:
     flags = Flags("predict", __doc__, groups=["task"], top_level=False).read(arguments)
-    for_task = [a for a in flags.arguments if a.lstrip("+~").startswith(_TASK_KEYS)]
-    keys = read_keys([a for a in flags.arguments if a not in for_task], _Keys)
+    for_task, own = split_keys(flags.arguments, "task", "seq_len=", "bits=", "experiment=")
+    keys = read_keys(own, PredictKeys)
     points = compose_points(for_task, True, flags.config_dir)
     if len(points) > 1:
         raise MinrankError("predict takes one task, not a sweep. Give each key a single value.")
@@ -63,14 +56,14 @@ def main(arguments: Sequence[str]) -> int:
         print(*task.file_notes, end="\n\n")
     found = predict_task(
         task,
-        mixer="fixed_operator" if keys.model == "surrogate" else keys.model or keys.mixer,
-        causal=keys.causal if keys.model_causal is None else keys.model_causal,
+        mixer=keys.mixer,
+        causal=keys.causal,
         value=read_value(keys.value, task.signature.input_size) if keys.value else None,
         method=keys.method,
     )
     print(describe_prediction(asdict(found)))
     folder = OutFolder.create(Path(keys.out) if keys.out else None, "predict", "prediction")
-    own = {k: v for k, v in asdict(keys).items() if v is not None and k not in ("out", "logger")}
-    PredictionResults(folder).store(asdict(found), settings | own)
+    asked = {k: v for k, v in asdict(keys).items() if v is not None and k != "out"}
+    PredictionResults(folder).store(asdict(found), settings | asked)
     print(f"\nReport: {nearby(folder.report)}")
     return 0

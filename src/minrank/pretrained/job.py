@@ -6,12 +6,10 @@ from collections.abc import Iterable
 from itertools import count
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, TypeVar, cast
 
 from tqdm import tqdm
 
 from minrank.config.schema import check_value
-from minrank.constructors import parameters
 from minrank.data.textfile import TextFile
 from minrank.errors import MinrankError, counted
 from minrank.pretrained.model import AuditedModel
@@ -57,14 +55,8 @@ class ProgressBar:
 
 
 Logger = WandbLogger | CsvLogger
-Settings = TypeVar("Settings")
 
 _CONTEXT = 256
-
-
-def checked(kind: type[Settings], given: dict[str, Any]) -> Settings:
-    hints = parameters(cast(type, kind))
-    return kind(**{key: check_value(key, value, hints[key][0]) for key, value in given.items()})
 
 
 def checkpoint_name(checkpoint: object) -> str:

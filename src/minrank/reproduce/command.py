@@ -17,36 +17,32 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from minrank.config.arguments import Flags, read_keys
+from minrank.config.arguments import Flags, read_keys, split_keys
 from minrank.config.compose import compose_points
-from minrank.limits import Seed
+from minrank.limits import Seed, Several
 from minrank.store.out import OutFolder, nearby
-
-_PASSED_ON = ("logger", "hydra", "trainer.accelerator=")
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Keys:
-    claim: str = ""
-    paper: str = ""
+class ReproduceKeys:
+    claim: Several[str] = ()
+    paper: Several[str] = ()
     seed: Seed = 0
     out: str | None = None
 
 
 def main(arguments: Sequence[str]) -> int:
     flags = Flags("reproduce", __doc__).read(arguments)
-    passed = [argument for argument in flags.arguments if argument.startswith(_PASSED_ON)]
-    keys = read_keys([argument for argument in flags.arguments if argument not in passed], _Keys)
+    passed, own = split_keys(flags.arguments, "logger", "hydra", "trainer.accelerator=")
+    keys = read_keys(own, ReproduceKeys)
     from minrank.reproduce.api import all_claims, choose, reproduce
     from minrank.reproduce.claims import Lab
     from minrank.sweeps.execution import Request
 
-    if keys.claim == "list":
+    if keys.claim == ["list"]:
         print("\n".join(f"{c.name} ({c.paper}): {c.statement}" for c in all_claims()))
         return 0
-    claims = choose(
-        *([name for name in text.split(",") if name] for text in (keys.claim, keys.paper))
-    )
+    claims = choose([*keys.claim], [*keys.paper])
     Request.of(compose_points(["logger=csv", *passed], False, []))
     folder = OutFolder.create(
         Path(keys.out) if keys.out else None,

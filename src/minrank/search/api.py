@@ -8,7 +8,7 @@ from minrank.config.catalog import LAUNCHER, Settings
 from minrank.config.code.own import code_held
 from minrank.config.complete import Hashes, refuse_unread_keys
 from minrank.config.hosting import Host
-from minrank.config.schema import build_section
+from minrank.config.schema import from_keys
 from minrank.data.arrays import Arrays
 from minrank.errors import MinrankError
 from minrank.launch.plan import plan
@@ -58,7 +58,7 @@ def find(
     fixed = {"model": model, "task": task, "out": out, "logger": logger, LAUNCHER: launcher}
     fixed |= {key: value for key, value in (settings or {}).items() if not key.startswith("find.")}
     own = {key: value for key, value in (settings or {}).items() if key not in fixed}
-    search = build_section(own | {"find": "find"}, "find", SearchKeys)
+    search = from_keys(SearchKeys, own, "find")
     return run_search(
         python_points(fixed, grid or {}, data, "search"), search, print if progress else None
     ).sweep

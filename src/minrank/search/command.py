@@ -26,7 +26,7 @@ It takes the flags and the keys of `minrank train`, except the one that it searc
 from collections.abc import Sequence
 
 from minrank.config.application import Application
-from minrank.config.arguments import read_keys
+from minrank.config.arguments import read_keys, split_keys
 from minrank.errors import MinrankError
 from minrank.limits import importing_libraries
 from minrank.render import vega
@@ -36,10 +36,8 @@ from minrank.tracking.publisher import head_start
 
 def main(arguments: Sequence[str]) -> int:
     application = Application("find", __doc__, arguments)
-    typed = application.arguments
-    own = [argument for argument in typed if argument.lstrip("+").startswith("find.")]
-    others = [argument for argument in typed if argument not in own]
-    search = read_keys(own, SearchKeys, "find.")
+    own, others = split_keys(application.arguments, "find.")
+    search = read_keys(own, SearchKeys, "find")
     if any(argument.lstrip("+").startswith(f"{search.key}=") for argument in others):
         raise MinrankError(
             f"find chooses {search.key} itself. Remove it, or set find.max_rank or find.predicted_rank."

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from minrank.audit.files import Precision
+from minrank.config.schema import from_keys
 from minrank.data.textfile import TextFile, refuse_unused_field
 from minrank.errors import MinrankError
 from minrank.pretrained.job import (
     Logger,
     ProgressBar,
-    checked,
     checkpoint_name,
     context_of,
     logger_of,
@@ -114,7 +114,7 @@ def shrink_model(
         "dtype": str(dtype).removeprefix("torch."),
         "seed": seed,
     }
-    settings, name = checked(ShrinkSettings, given), checkpoint_name(checkpoint)
+    settings, name = from_keys(ShrinkSettings, given), checkpoint_name(checkpoint)
     out, logger = out_path(out), logger_of(logger)
     files, test_files = open_texts(text, encoding, text_field), {}
     if test_text not in (None, [], ()):

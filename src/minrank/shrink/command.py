@@ -38,13 +38,13 @@ from minrank.shrink.files import ShrinkSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Keys(PretrainedKeys, ShrinkSettings):
-    test_text: str | None = None
+class ShrinkKeys(PretrainedKeys, ShrinkSettings):
+    test_text: list[str] | str | None = None
 
 
 def main(arguments: Sequence[str]) -> int:
     flags = Flags("shrink", __doc__).read(arguments)
-    keys = read_arguments(flags.arguments, _Keys, files=["text", "test_text"], numbers="curve")
+    keys = read_arguments(flags.arguments, ShrinkKeys)
     from minrank.shrink.api import shrink_model
 
     return int(shrink_model(**keys).missed_budget)
