@@ -8,7 +8,7 @@ from textwrap import dedent
 import pytest
 
 import minrank
-from minrank.config.code.own import code_of, source_files
+from minrank.config.own_code import code_of, source_files
 
 MAIN = '''
 """A module."""

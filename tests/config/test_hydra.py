@@ -20,7 +20,7 @@ from omegaconf import OmegaConf
 import minrank
 from minrank.config.application import Application
 from minrank.config.compose import compose_points
-from minrank.config.loader import Loader
+from minrank.config.loader import ConfigLoader
 from minrank.config.run_settings import RunSettings
 
 RECORDING = "+hydra.callbacks.mine={_target_:hydra_habits.Recording,file:events}"
@@ -96,8 +96,10 @@ def test_values_laid_over_a_config_are_those_that_hydra_composes(seed):
 
 
 def test_a_sweep_composes_once_for_each_combination_of_groups(monkeypatch):
-    calls, compose = [], Loader.compose
-    monkeypatch.setattr(Loader, "compose", lambda *a, **k: calls.append(a) or compose(*a, **k))
+    calls, compose = [], ConfigLoader.compose
+    monkeypatch.setattr(
+        ConfigLoader, "compose", lambda *a, **k: calls.append(a) or compose(*a, **k)
+    )
     found = points("-m", "model=softmax,kernel", "seed=range(50)", "task.true_rank=${rank}")
     assert (len(found), len(calls)) == (100, 2)
 

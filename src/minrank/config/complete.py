@@ -12,8 +12,8 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveragi
 
 from minrank.config.build import callback_configs, model_class, task_revision
 from minrank.config.catalog import Settings, flatten, section
-from minrank.config.code.own import code_of, source_hash
 from minrank.config.names import with_public_names
+from minrank.config.own_code import code_of, source_hash
 from minrank.config.run_settings import (
     ADDED_KEYS,
     CODE,

@@ -34,7 +34,7 @@ from minrank.config.catalog import (
     prefix,
 )
 from minrank.config.jobs import Composed, Job, PluginLauncher
-from minrank.config.loader import Loader
+from minrank.config.loader import ConfigLoader
 from minrank.config.names import built_in_choice
 from minrank.config.run_settings import CODE, SHA, users_configs
 from minrank.config.schema import check_value, show, unread_key
@@ -90,7 +90,7 @@ class Composer:
             if not folder.is_dir():
                 raise MinrankError(f"--config-dir {folder} is not a folder.")
             import_from(folder)
-        self.loader = Loader(folders, self.primary.path)
+        self.loader = ConfigLoader(folders, self.primary.path)
         self.parser = OverridesParser.create(self.loader)
         self.plugin = PluginLauncher(self.loader, self.primary.name)
         self.sweeping = False
@@ -227,7 +227,7 @@ class Composer:
         """Return an override for each swept value, or as a `sample`, for two of them."""
         sweep: Any = override._value
         if sample and override.is_interval_sweep():
-            inside = [sweep.start + share * (sweep.end - sweep.start) for share in (1 / 3, 2 / 3)]
+            inside = [sweep.start + third * (sweep.end - sweep.start) for third in (1 / 3, 2 / 3)]
             whole = isinstance(sweep.start, int) and isinstance(sweep.end, int)
             texts = [str(round(value) if whole else value) for value in inside]
             return [with_value(override, text, self.parser) for text in texts]

@@ -28,7 +28,7 @@ from minrank.config.catalog import (
     prefix,
     read_choice,
 )
-from minrank.config.loader import HYDRAS_FOLDERS, Loader, raw
+from minrank.config.loader import HYDRAS_FOLDERS, ConfigLoader, raw
 from minrank.config.names import built_in_choice
 from minrank.config.schema import unread_key
 from minrank.errors import MinrankError, first_line, naming
@@ -182,7 +182,7 @@ class NumberedTask:
 
 
 class PluginLauncher:
-    def __init__(self, loader: Loader, config_name: str) -> None:
+    def __init__(self, loader: ConfigLoader, config_name: str) -> None:
         self.loader, self.config_name = loader, config_name
         self.jobs: list[Job] = []
         """Those that have been composed for it."""

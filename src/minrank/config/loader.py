@@ -123,7 +123,7 @@ def _from_stored_run(file: Path, stored: DictConfig) -> DictConfig:
     if not isinstance(settings, dict) or not all(group in settings for group in _NAMED_IN_ID):
         raise MinrankError(f"{file} is not a whole run's config. Repeat another run.")
     settings = with_public_names(settings)
-    # A run that set no data aside must not take its task's default share.
+    # A run that set no data aside must not take its task's default fraction.
     settings["trainer.validation"] = settings.get("trainer.validation") or 0
     # These follow from the other keys, which the command may override.
     settings.pop("trainer.revision", None)
@@ -194,7 +194,7 @@ _PLUGINS = {
 }
 
 
-class Loader(ConfigLoaderImpl):
+class ConfigLoader(ConfigLoaderImpl):
     def __init__(self, folders: Sequence[Path], config_path: str | None = None) -> None:
         """`config_path` holds the primary config. conf/ and then `folders` are searched after it."""
         search_path = create_config_search_path(config_path or f"file://{CONF}")

@@ -17,7 +17,7 @@ from pydantic import Field
 from minrank.config.catalog import Settings, flatten, section
 from minrank.config.names import with_public_names
 from minrank.errors import MinrankError
-from minrank.limits import Count, NonNegative, Share, Whole
+from minrank.limits import Count, NonNegative, Proportion, Whole
 
 SHA = "_sha256"
 """The ending of a key that holds the hash of the file which its stem names."""
@@ -58,7 +58,7 @@ class TrainerSettings:
     gradient_clip: NonNegative = 0.0
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
     checkpoint_seconds: NonNegative = 5.0
-    validation: Share | None = None
+    validation: Proportion | None = None
     start_from: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")] | None = None
     precision: Precision = "32-true"
     accumulate_grad_batches: Count = 1

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import torch
 
-from minrank.config.code.own import code_held
+from minrank.config.own_code import code_held
 from minrank.errors import MinrankError, counted
 from minrank.launch.plan import Launcher, PlannedRun, pack, stack_bytes
-from minrank.launch.queue import active_jobs, mend_record
+from minrank.launch.queue import active_jobs, repair_record
 from minrank.launch.workers import RunGroup, can_fork, run_in_workers
 from minrank.limits import Count, at_most_threads
 from minrank.store.out import OutFolder
@@ -32,29 +32,29 @@ class _Local(Launcher):
         for accelerator in {run.spec.trainer.accelerator for run in runs}:
             devices(accelerator)
 
-    def launch(self, runs: Sequence[PlannedRun], sweep: OutFolder, emit: Emit) -> None:
-        self.refuse_queued(runs, sweep)
-        self.train(runs, sweep, emit)
+    def launch(self, runs: Sequence[PlannedRun], folder: OutFolder, emit: Emit) -> None:
+        self.refuse_queued(runs, folder)
+        self.train(runs, folder, emit)
 
-    def refuse_queued(self, runs: Sequence[PlannedRun], sweep: OutFolder) -> None:
-        mend_record(sweep)
-        queued = active_jobs(sweep)
+    def refuse_queued(self, runs: Sequence[PlannedRun], folder: OutFolder) -> None:
+        repair_record(folder)
+        queued = active_jobs(folder)
         if jobs := sorted({queued[r.spec.run_id] for r in runs if r.spec.run_id in queued}):
             raise MinrankError(
                 f"SLURM job {jobs[0]} still has runs of this sweep. Wait for it, or scancel it."
             )
 
     @code_held()
-    def train(self, runs: Sequence[PlannedRun], sweep: OutFolder, emit: Emit) -> None:
+    def train(self, runs: Sequence[PlannedRun], folder: OutFolder, emit: Emit) -> None:
         with interrupts.deferred():
             for accelerator in sorted({run.spec.trainer.accelerator for run in runs}):
                 own = [run for run in runs if run.spec.trainer.accelerator == accelerator]
                 large = max(run.model_bytes for run in own) > _THREADED_BYTES
                 with at_most_threads(_cores() if large else 1):
-                    self._train(own, devices(accelerator, emit), sweep, emit)
+                    self._train(own, devices(accelerator, emit), folder, emit)
 
     def _train(
-        self, runs: Sequence[PlannedRun], found: list[torch.device], sweep: OutFolder, emit: Emit
+        self, runs: Sequence[PlannedRun], found: list[torch.device], folder: OutFolder, emit: Emit
     ) -> None:
         raise NotImplementedError
 
@@ -64,10 +64,10 @@ class Basic(_Local):
     """One ordinary Lightning fit after another, in this process."""
 
     def _train(
-        self, runs: Sequence[PlannedRun], found: list[torch.device], sweep: OutFolder, emit: Emit
+        self, runs: Sequence[PlannedRun], found: list[torch.device], folder: OutFolder, emit: Emit
     ) -> None:
         for run in runs:
-            train_runs([run.spec], sweep, found[0], emit, stacked=False)
+            train_runs([run.spec], folder, found[0], emit, stacked=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +78,7 @@ class Stacked(_Local):
     stack_size: Count = 64
 
     def _train(
-        self, runs: Sequence[PlannedRun], found: list[torch.device], sweep: OutFolder, emit: Emit
+        self, runs: Sequence[PlannedRun], found: list[torch.device], folder: OutFolder, emit: Emit
     ) -> None:
         memory = self.memory()
         workers = self._worker_count(runs, found, memory)
@@ -94,10 +94,10 @@ class Stacked(_Local):
         jobs = [RunGroup([run.spec for run in stack], stacked=True) for stack in stacks]
         jobs += [RunGroup([run.spec], stacked=False) for run in runs if reasons[run.spec.run_id]]
         if workers > 1:
-            run_in_workers(jobs, [found[i % len(found)] for i in range(workers)], sweep, emit)
+            run_in_workers(jobs, [found[i % len(found)] for i in range(workers)], folder, emit)
             return
         for job in jobs:
-            train_runs(job.specs, sweep, found[0], emit, stacked=job.stacked)
+            train_runs(job.specs, folder, found[0], emit, stacked=job.stacked)
 
     def _worker_count(
         self, runs: Sequence[PlannedRun], found: list[torch.device], memory: int

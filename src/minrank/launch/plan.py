@@ -166,11 +166,11 @@ def pack(
         return []
     runs = sorted(runs, key=_shape_first)
     count = workers * math.ceil(len(runs) / (size * workers))
-    share = sum(map(_work, runs)) / count
+    each = sum(map(_work, runs)) / count
     stacks: list[list[PlannedRun]] = [[]]
     done, part = 0.0, 0
     for run in runs:
-        belongs = int((done + _work(run) / 2) / share)
+        belongs = int((done + _work(run) / 2) / each)
         last = stacks[-1]
         if last and (belongs > part or len(last) == size or stack_bytes([*last, run]) > memory):
             stacks.append([])
@@ -207,10 +207,10 @@ class Launcher:
         """Whether this is a dry run, which prints `preview` and writes nothing."""
         return False
 
-    def preview(self, runs: Sequence[PlannedRun], sweep: OutFolder) -> str:
+    def preview(self, runs: Sequence[PlannedRun], folder: OutFolder) -> str:
         raise NotImplementedError
 
-    def launch(self, runs: Sequence[PlannedRun], sweep: OutFolder, emit: Emit) -> None:
+    def launch(self, runs: Sequence[PlannedRun], folder: OutFolder, emit: Emit) -> None:
         raise NotImplementedError
 
     @property

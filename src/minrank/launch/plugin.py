@@ -51,18 +51,18 @@ class ThroughPlugin(Launcher):
                 "notebook. Move it to a module."
             )
 
-    def launch(self, runs: Sequence[PlannedRun], sweep: OutFolder, emit: Emit) -> None:
-        task = _TrainOne(runs, sweep.path, stacked=not self.is_basic)
-        Basic().refuse_queued(runs, sweep)
+    def launch(self, runs: Sequence[PlannedRun], folder: OutFolder, emit: Emit) -> None:
+        task = _TrainOne(runs, folder.path, stacked=not self.is_basic)
+        Basic().refuse_queued(runs, folder)
         if self.is_basic:
             task.emit = emit
-            self.plugin.launch(self._overrides(runs), task, sweep.path)
+            self.plugin.launch(self._overrides(runs), task, folder.path)
             return
         ended = threading.Event()
-        watcher = threading.Thread(target=_watch, args=(runs, sweep, emit, ended), daemon=True)
+        watcher = threading.Thread(target=_watch, args=(runs, folder, emit, ended), daemon=True)
         watcher.start()
         try:
-            self.plugin.launch(self._overrides(runs), task, sweep.path)
+            self.plugin.launch(self._overrides(runs), task, folder.path)
         finally:
             ended.set()
             watcher.join()
@@ -101,14 +101,14 @@ class _TrainOne:
         if (parent := multiprocessing.parent_process()) and parent.pid == self.command:
             _end_with(self.command)
         run_id, users_keys, model_bytes = self.runs[index]
-        sweep = OutFolder(self.out)
-        files = sweep.run(run_id)
+        folder = OutFolder(self.out)
+        files = folder.run(run_id)
         # A cluster job outlives a killed command, and may still have this run when it is resumed.
         with FileLock(files.path / ".lock"):
             if not files.result.exists():
                 spec = replace(files.read_settings(), users_keys=users_keys)
                 launcher = Stacked(workers=1) if self.stacked else Basic()
-                launcher.train([PlannedRun(spec, model_bytes, 0)], sweep, self.emit)
+                launcher.train([PlannedRun(spec, model_bytes, 0)], folder, self.emit)
         result = files.read_result()
         return result and result.objective
 
@@ -131,11 +131,11 @@ def _end_with(parent: int) -> None:
 
 
 def _watch(
-    runs: Sequence[PlannedRun], sweep: OutFolder, emit: Emit, ended: threading.Event
+    runs: Sequence[PlannedRun], folder: OutFolder, emit: Emit, ended: threading.Event
 ) -> None:
     waiting, is_last_look = [run.spec.run_id for run in runs], False
     while not is_last_look:
         is_last_look = ended.wait(_POLL_SECONDS + len(waiting) / 1000)
-        for run_id in [run_id for run_id in waiting if sweep.run(run_id).result.exists()]:
+        for run_id in [run_id for run_id in waiting if folder.run(run_id).result.exists()]:
             waiting.remove(run_id)
             emit(Finished(run_id))

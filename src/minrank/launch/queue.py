@@ -35,77 +35,77 @@ _RECORD = TypeAdapter(_Record)
 
 
 @dataclass(frozen=True)
-class _Listed:
+class _QueueRow:
     job: str
     state: str
     script: Path
 
-    def is_from(self, sweep: OutFolder) -> bool:
-        return self.script.parent.resolve() == sweep.slurm.resolve()
+    def is_from(self, folder: OutFolder) -> bool:
+        return self.script.parent.resolve() == folder.slurm.resolve()
 
 
-def _file(sweep: OutFolder) -> Path:
-    return sweep.slurm / "jobs.json"
+def _file(folder: OutFolder) -> Path:
+    return folder.slurm / "jobs.json"
 
 
-def _read(sweep: OutFolder) -> _Record:
-    if not _file(sweep).exists():
+def _read(folder: OutFolder) -> _Record:
+    if not _file(folder).exists():
         return _Record()
     try:
-        return _RECORD.validate_python(read_json(_file(sweep)))
+        return _RECORD.validate_python(read_json(_file(folder)))
     except ValueError as error:
-        raise DamagedFile(_file(sweep), "it does not list jobs") from error
+        raise DamagedFile(_file(folder), "it does not list jobs") from error
 
 
-def record(sweep: OutFolder, jobs: Mapping[str, str], clusters: str) -> None:
-    known = _read(sweep)
+def record(folder: OutFolder, jobs: Mapping[str, str], clusters: str) -> None:
+    known = _read(folder)
     contents = {
         "jobs": known.jobs | dict(jobs),
         "clusters": known.clusters | dict.fromkeys(jobs, clusters),
     }
-    write_json(_file(sweep), contents, sealed=True)
+    write_json(_file(folder), contents, sealed=True)
 
 
-def mend_record(sweep: OutFolder, clusters: str = "") -> None:
+def repair_record(folder: OutFolder, clusters: str = "") -> None:
     """If the record of jobs is damaged or lost, start a new one, unless this folder has a live job."""
     with suppress(DamagedFile):
-        if _read(sweep).jobs or not sweep.slurm.exists():
+        if _read(folder).jobs or not folder.slurm.exists():
             return
     for listed in _listing(clusters) if shutil.which("squeue") else []:
-        if listed.state not in _ENDED and listed.is_from(sweep):
+        if listed.state not in _ENDED and listed.is_from(folder):
             raise MinrankError(
-                f"{_file(sweep)} is damaged or missing, so the runs of SLURM job {listed.job} are "
+                f"{_file(folder)} is damaged or missing, so the runs of SLURM job {listed.job} are "
                 "unknown. Wait for that job, or scancel it."
             )
-    remove(_file(sweep))
+    remove(_file(folder))
 
 
-def job_states(sweep: OutFolder) -> dict[str, tuple[str, str]]:
+def job_states(folder: OutFolder) -> dict[str, tuple[str, str]]:
     """Return the job and its state for each submitted run that has no result."""
-    known, states = _read(sweep), {}
+    known, states = _read(folder), {}
     listings: dict[str, dict[str, str]] = {}
     for run, job in known.jobs.items():
-        if not sweep.run(run).result.exists():
+        if not folder.run(run).result.exists():
             clusters = known.clusters.get(run, os.environ.get("SLURM_CLUSTERS", ""))
             if clusters not in listings:
                 # Two clusters can use one id. This folder's job comes last, and so is the one kept.
-                listed = sorted(_listing(clusters), key=lambda row: row.is_from(sweep))
+                listed = sorted(_listing(clusters), key=lambda row: row.is_from(folder))
                 listings[clusters] = {row.job: row.state for row in listed}
             states[run] = job, listings[clusters].get(job, GONE)
     return states
 
 
-def _listing(clusters: str) -> list[_Listed]:
+def _listing(clusters: str) -> list[_QueueRow]:
     options = "--noheader", "--array", "--all", "--states=all", "--me", "--format=%i %T %o"
     rows = (line.split(maxsplit=2) for line in ask("squeue", clusters, *options).splitlines())
-    return [_Listed(row[0], row[1], Path("".join(row[2:]))) for row in rows if len(row) > 1]
+    return [_QueueRow(row[0], row[1], Path("".join(row[2:]))) for row in rows if len(row) > 1]
 
 
-def active_jobs(sweep: OutFolder) -> dict[str, str]:
+def active_jobs(folder: OutFolder) -> dict[str, str]:
     """Return the job of each run that is still queued or running."""
     if not shutil.which("squeue"):
         return {}
-    return {run: job for run, (job, state) in job_states(sweep).items() if state not in _ENDED}
+    return {run: job for run, (job, state) in job_states(folder).items() if state not in _ENDED}
 
 
 @dataclass(frozen=True)
@@ -114,23 +114,23 @@ class JobReport:
     text: str
 
 
-def describe_jobs(sweep: OutFolder) -> dict[str, JobReport]:
+def describe_jobs(folder: OutFolder) -> dict[str, JobReport]:
     """Return, for each submitted run that has no result, why."""
     try:
-        states = job_states(sweep)
+        states = job_states(folder)
     except DamagedFile:
         return {}
     except MinrankError:
         return {
             run: JobReport("unknown", f"SLURM job {job}, whose state is unknown here")
-            for run, job in _read(sweep).jobs.items()
+            for run, job in _read(folder).jobs.items()
         }
     reports = {}
     for run, (job, state) in states.items():
         text = f"SLURM job {job} is {state}"
         if state in _ENDED:
             reports[run] = JobReport(
-                "ended", f"{text}; see its log in {sweep.slurm}, and submit again"
+                "ended", f"{text}; see its log in {folder.slurm}, and submit again"
             )
         else:
             reports[run] = JobReport("running" if state in _AT_WORK else "queued", text)

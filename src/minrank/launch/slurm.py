@@ -121,11 +121,11 @@ class Slurm(Launcher):
                 "A SLURM job cannot import a class from a script or notebook. Move it to a module."
             )
 
-    def preview(self, runs: Sequence[PlannedRun], sweep: OutFolder) -> str:
+    def preview(self, runs: Sequence[PlannedRun], folder: OutFolder) -> str:
         command = shlex.join(
-            [sys.executable, "-u", "-m", "submitit.core._submit", str(sweep.slurm)]
+            [sys.executable, "-u", "-m", "submitit.core._submit", str(folder.slurm)]
         )
-        queued = queue.active_jobs(sweep)
+        queued = queue.active_jobs(folder)
         arrays = self._arrays([run for run in runs if run.spec.run_id not in queued])
         lines = [f"Dry run: {counted(len(arrays), 'job array')} would be submitted."]
         for number, tasks in enumerate(arrays, start=1):
@@ -135,25 +135,25 @@ class Slurm(Launcher):
             count = len(tasks) if len(tasks) > 1 else None
             lines += [
                 "",
-                _make_sbatch_string(command, sweep.slurm, map_count=count, **self._options()),
+                _make_sbatch_string(command, folder.slurm, map_count=count, **self._options()),
             ]
         return "\n".join(lines)
 
-    def launch(self, runs: Sequence[PlannedRun], sweep: OutFolder, emit: Emit) -> None:
-        if found := re.search(r"""[%\\"'\n]""", str(sweep.path)):
+    def launch(self, runs: Sequence[PlannedRun], folder: OutFolder, emit: Emit) -> None:
+        if found := re.search(r"""[%\\"'\n]""", str(folder.path)):
             raise MinrankError(
                 f"SLURM misreads {found[0]!r} in a log's path. Choose an out without it."
             )
-        queue.mend_record(sweep, self._clusters())
-        queued = queue.active_jobs(sweep)
+        queue.repair_record(folder, self._clusters())
+        queued = queue.active_jobs(folder)
         fresh = [run for run in runs if run.spec.run_id not in queued]
         if len(fresh) < len(runs):
             emit(f"Skipping {counted(len(runs) - len(fresh), 'run')} already in the queue.")
         for tasks in self._arrays(fresh):
-            self._submit(tasks, sweep, emit)
+            self._submit(tasks, folder, emit)
         if self.wait:
             emit("Waiting for SLURM. The jobs go on if you press Ctrl-C or log out.")
-            _wait({run.spec.run_id for run in runs}, sweep, emit)
+            _wait({run.spec.run_id for run in runs}, folder, emit)
 
     def _arrays(self, runs: Sequence[PlannedRun]) -> list[list[list[PlannedRun]]]:
         # A task splits its runs into stacks that fit, so only its duration limits its size.
@@ -204,12 +204,12 @@ class Slurm(Launcher):
         variables = [f"SBATCH_{name.upper().replace('-', '_')}" for name in named]
         return [*variables, "SLURM_CLUSTERS"] if "clusters" in named else variables
 
-    def _submit(self, tasks: list[list[PlannedRun]], sweep: OutFolder, emit: Emit) -> None:
-        executor = submitit.SlurmExecutor(sweep.slurm, max_num_timeout=self.max_requeues)
+    def _submit(self, tasks: list[list[PlannedRun]], folder: OutFolder, emit: Emit) -> None:
+        executor = submitit.SlurmExecutor(folder.slurm, max_num_timeout=self.max_requeues)
         executor.update_parameters(**self._options())
         try:
-            with _hiding([*_surrounding_job(), *self._overruled_variables()]), naming(sweep.slurm):
-                jobs = executor.submit_array([ArrayTask(task, sweep.path) for task in tasks])
+            with _hiding([*_surrounding_job(), *self._overruled_variables()]), naming(folder.slurm):
+                jobs = executor.submit_array([ArrayTask(task, folder.path) for task in tasks])
         except (FailedJobError, FailedSubmissionError, OSError) as error:
             reasons = re.findall(r"sbatch: (?:error: )?(.*)", str(error)) or [first_line(error)]
             raise MinrankError(
@@ -217,7 +217,7 @@ class Slurm(Launcher):
             ) from error
         owners = zip(jobs, tasks, strict=True)
         owned = {run.spec.run_id: job.job_id for job, task in owners for run in task}
-        queue.record(sweep, owned, self._clusters())
+        queue.record(folder, owned, self._clusters())
         emit(
             f"Submitted SLURM job {jobs[0].job_id.partition('_')[0]}: "
             f"{counted(sum(map(len, tasks)), 'run')} in {counted(len(tasks), 'task')}."
@@ -251,19 +251,19 @@ def _cluster_array_limit(clusters: str) -> int:
     return max(1, min(map(int, found), default=_DEFAULT_ARRAY_LIMIT))
 
 
-def _wait(run_ids: set[str], sweep: OutFolder, emit: Emit) -> None:
+def _wait(run_ids: set[str], folder: OutFolder, emit: Emit) -> None:
     pause, answered, idle_polls = 0.5, time.monotonic(), 0
     # A job can look ended for a moment while it is being requeued.
     while run_ids and idle_polls < 2:
         time.sleep(pause)
         pause = min(1.1 * pause, _LONGEST_POLL_SECONDS)
         try:
-            idle_polls = 0 if run_ids & queue.active_jobs(sweep).keys() else idle_polls + 1
+            idle_polls = 0 if run_ids & queue.active_jobs(folder).keys() else idle_polls + 1
             answered = time.monotonic()
         except MinrankError:
             if time.monotonic() - answered > _PATIENCE_SECONDS:
                 raise
-        for run_id in sorted(run_id for run_id in run_ids if sweep.run(run_id).result.exists()):
+        for run_id in sorted(run_id for run_id in run_ids if folder.run(run_id).result.exists()):
             run_ids.remove(run_id)
             emit(Finished(run_id))
 
@@ -277,12 +277,12 @@ class ArrayTask(Checkpointable):
 
     def __call__(self) -> None:
         sys.path += [entry for entry in self.import_path if entry not in sys.path]
-        sweep = OutFolder(self.out)
-        runs = [run for run in self.runs if not sweep.run(run.spec.run_id).result.exists()]
+        folder = OutFolder(self.out)
+        runs = [run for run in self.runs if not folder.run(run.spec.run_id).result.exists()]
         out_of_time = signal.Signals[f"SIG{JobEnvironment.USR_SIG}"]
         try:
             with interrupts.deferred(out_of_time):
-                Stacked().train(runs, sweep, _log)
+                Stacked().train(runs, folder, _log)
         except interrupts.Interrupted as interrupt:
             _log(f"Saved after {interrupt}.")
             if interrupt.signum == out_of_time:

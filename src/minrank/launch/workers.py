@@ -55,7 +55,7 @@ def can_fork() -> bool:
 
 
 def run_in_workers(
-    jobs: Sequence[RunGroup], slots: Sequence[torch.device], sweep: OutFolder, emit: Emit
+    jobs: Sequence[RunGroup], slots: Sequence[torch.device], folder: OutFolder, emit: Emit
 ) -> None:
     """Give each job a process of its own, one for each slot at a time."""
     provenance()
@@ -66,7 +66,7 @@ def run_in_workers(
             "a class from a script or notebook. Move the class to a module to train in parallel."
         )
         for job in jobs:
-            train_runs(job.specs, sweep, slots[0], emit, stacked=job.stacked)
+            train_runs(job.specs, folder, slots[0], emit, stacked=job.stacked)
         return
     queue, free = deque(jobs), list(slots)
     working: dict[Connection, _Worker] = {}
@@ -74,7 +74,7 @@ def run_in_workers(
         try:
             while working or (queue and not interrupts.requested()):
                 while queue and free and not interrupts.requested():
-                    working |= _start(forker, queue.popleft(), free.pop(), sweep)
+                    working |= _start(forker, queue.popleft(), free.pop(), folder)
                 if interrupts.requested():
                     for worker in working.values():
                         worker.process.terminate()
@@ -86,7 +86,7 @@ def run_in_workers(
                         worker = working.pop(pipe)
                         worker.process.join()
                         free.append(worker.device)
-                        queue.extend(_left_behind(worker, sweep, emit))
+                        queue.extend(_left_behind(worker, folder, emit))
                         continue
                     if isinstance(message, WriteError):
                         raise message
@@ -98,21 +98,21 @@ def run_in_workers(
 
 
 def _start(
-    forker: Forker, job: RunGroup, device: torch.device, sweep: OutFolder
+    forker: Forker, job: RunGroup, device: torch.device, folder: OutFolder
 ) -> dict[Connection, _Worker]:
     receive, send = multiprocessing.Pipe(duplex=False)
-    process = forker(_work, job, device, sweep, send)
+    process = forker(_work, job, device, folder, send)
     send.close()
     return {receive: _Worker(job, device, process)}
 
 
-def _work(job: RunGroup, device: torch.device, sweep: OutFolder, pipe: Connection) -> None:
+def _work(job: RunGroup, device: torch.device, folder: OutFolder, pipe: Connection) -> None:
     # OpenMP's threads do not survive a fork, and asking for them again can hang.
     torch.set_num_threads(1)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with suppress(KeyboardInterrupt):
         try:
-            train_runs(job.specs, sweep, device, pipe.send, stacked=job.stacked)
+            train_runs(job.specs, folder, device, pipe.send, stacked=job.stacked)
         except WriteError as error:
             pipe.send(error)
 
@@ -124,9 +124,9 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _left_behind(worker: _Worker, sweep: OutFolder, emit: Emit) -> list[RunGroup]:
+def _left_behind(worker: _Worker, folder: OutFolder, emit: Emit) -> list[RunGroup]:
     """After a process died, try its runs one by one, so that only the run at fault fails."""
-    specs = [spec for spec in worker.job.specs if not sweep.run(spec.run_id).result.exists()]
+    specs = [spec for spec in worker.job.specs if not folder.run(spec.run_id).result.exists()]
     code = worker.process.exitcode or 0
     # A clean exit with runs left means that a signal stopped the worker. They stay pending.
     if not specs or not code or interrupts.requested():
@@ -136,7 +136,7 @@ def _left_behind(worker: _Worker, sweep: OutFolder, emit: Emit) -> list[RunGroup
         emit(f"A worker {how}. Its {len(specs)} unfinished runs are tried one at a time.")
         return [RunGroup([spec], worker.job.stacked) for spec in specs]
     guess = ", which may mean too little memory" if code == -signal.SIGKILL else ""
-    store_failure(specs[0], sweep, emit, f"its process {how}{guess}")
+    store_failure(specs[0], folder, emit, f"its process {how}{guess}")
     return []
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from minrank.config.catalog import LAUNCHER, Settings
-from minrank.config.code.own import code_held
 from minrank.config.complete import Hashes, refuse_unread_keys
 from minrank.config.hosting import Host
+from minrank.config.own_code import code_held
 from minrank.config.schema import from_keys
 from minrank.data.arrays import Arrays
 from minrank.errors import MinrankError

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from minrank.config.code.own import codes, source_files
+from minrank.config.own_code import codes, source_files
 from minrank.config.run_settings import RunSettings
 from minrank.store.files import write_atomic
 from minrank.store.out import OutFolder, nearby

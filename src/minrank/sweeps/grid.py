@@ -7,9 +7,9 @@ from functools import partial
 
 from minrank.config.build import build_task
 from minrank.config.catalog import Settings
-from minrank.config.code.own import code_held
 from minrank.config.complete import Hashes, complete
 from minrank.config.hosting import Host, Work
+from minrank.config.own_code import code_held
 from minrank.launch.plan import PlannedRun, plan
 from minrank.store.out import OutFolder, nearby
 from minrank.sweeps.evaluation import add_baselines, confirm, score_again

@@ -29,7 +29,7 @@ from minrank.data.standardise import (
 from minrank.data.table import open_table
 from minrank.data.units import Units
 from minrank.errors import MinrankError, counted
-from minrank.limits import Positive, Seed, Share, available_memory, require_memory
+from minrank.limits import Positive, Proportion, Seed, available_memory, require_memory
 from minrank.signature import Signature, Split
 from minrank.tasks.base import Criterion, Task, position_mean
 
@@ -86,7 +86,7 @@ class FileTask(Task):
         target_loss: Positive | None = None,
         target_accuracy: Annotated[float, Field(gt=0, le=1)] | None = None,
         tolerance: Positive | None = None,
-        held_out: Share = 0.2,
+        held_out: Proportion = 0.2,
         targets: Targets = "auto",
         per_sequence: bool | None = None,
         mask: MaskMeaning = "auto",

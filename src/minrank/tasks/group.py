@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 from minrank.errors import MinrankError
-from minrank.limits import Count, Seed, Share
+from minrank.limits import Count, Proportion, Seed
 from minrank.tasks.generated import GeneratedTask, Ids
 
 _GROUPS = {"Z": range(2, 1001), "S": range(2, 7), "A": range(3, 7)}
@@ -37,7 +37,7 @@ class Group(GeneratedTask):
         test_seq_len: Count | None = None,
         train_size: Count = 8000,
         held_out_size: Count = 500,
-        target_accuracy: Share = 0.99,
+        target_accuracy: Proportion = 0.99,
         seed: Seed = 0,
     ) -> None:
         table = multiplication_table(group)
@@ -79,7 +79,7 @@ class Parity(Group):
         test_seq_len: Count | None = None,
         train_size: Count = 8000,
         held_out_size: Count = 500,
-        target_accuracy: Share = 0.99,
+        target_accuracy: Proportion = 0.99,
         seed: Seed = 0,
     ) -> None:
         super().__init__(

@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from minrank.errors import MinrankError
-from minrank.limits import Count, Seed, Share
+from minrank.limits import Count, Proportion, Seed
 from minrank.signature import NONNEGATIVE_KERNEL, Bound, Split, Traits
 from minrank.tasks.base import Criterion
 from minrank.tasks.overlaps import EVERY_ANSWER_RIGHT, OverlapTask
@@ -47,7 +47,7 @@ class MinIp(OverlapTask):
         inputs: Literal["auto", "all", "pools"] = "auto",
         causal: bool = False,
         draws: Count | None = None,
-        held_out: Share = 0.1,
+        held_out: Proportion = 0.1,
         target_accuracy: Annotated[float, Field(gt=0, le=1)] | None = None,
         seed: Seed = 0,
     ) -> None:

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from minrank.errors import MinrankError
-from minrank.limits import Count, Seed, Share
+from minrank.limits import Count, Proportion, Seed
 from minrank.signature import IGNORED
 from minrank.tasks.generated import GeneratedTask, Ids, lengths
 
@@ -53,11 +53,11 @@ class Recall(GeneratedTask):
         seq_len: Count = 32,
         test_seq_len: Count | None = None,
         vocab_size: Count = 16,
-        noise: Share | None = None,
+        noise: Proportion | None = None,
         noise_vocab_size: Count | None = None,
         train_size: Count = 8000,
         held_out_size: Count = 500,
-        target_accuracy: Share = 0.99,
+        target_accuracy: Proportion = 0.99,
         seed: Seed = 0,
     ) -> None:
         for key, value in (("noise", noise), ("noise_vocab_size", noise_vocab_size)):
@@ -164,7 +164,7 @@ class Mqar(GeneratedTask):
         pairs: Count = 4,
         train_size: Count = 8000,
         held_out_size: Count = 500,
-        target_accuracy: Share = 0.99,
+        target_accuracy: Proportion = 0.99,
         seed: Seed = 0,
     ) -> None:
         if seq_len % 2 or not 4 * pairs <= seq_len < vocab_size:
@@ -257,7 +257,7 @@ class SelectiveCopy(GeneratedTask):
         vocab_size: Count = 8,
         train_size: Count = 8000,
         held_out_size: Count = 500,
-        target_accuracy: Share = 0.99,
+        target_accuracy: Proportion = 0.99,
         seed: Seed = 0,
     ) -> None:
         if vocab_size < 4:

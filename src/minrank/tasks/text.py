@@ -18,7 +18,7 @@ from torch.nn.functional import cross_entropy
 
 from minrank.data.textfile import TextFile, refuse_unused_field, text_size
 from minrank.errors import MinrankError
-from minrank.limits import Count, Positive, Seed, Share
+from minrank.limits import Count, Positive, Proportion, Seed
 from minrank.signature import Signature, Split
 from minrank.tasks.base import Criterion, Task, position_mean
 
@@ -57,7 +57,7 @@ class Text(Task):
         corpus: Corpus | None = None,
         target_loss: Positive | None = None,
         tolerance: Positive = 0.02,
-        held_out: Share = 0.1,
+        held_out: Proportion = 0.1,
         seed: Seed = 0,
         seq_len: Count = 64,
         encoding: str | None = None,

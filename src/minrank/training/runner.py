@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from minrank.config.code.own import code_held, has_changed
+from minrank.config.own_code import code_held, has_changed
 from minrank.config.run_settings import CODE_GROUPS, RunSettings
 from minrank.errors import ChangedCode, WriteError, first_line
 from minrank.store.out import OutFolder

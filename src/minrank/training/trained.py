@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from minrank.config.build import build_model, building, is_built_in, model_class
-from minrank.config.code.own import code_of, has_changed
+from minrank.config.own_code import code_of, has_changed
 from minrank.config.run_settings import RunSettings, own_targets
 from minrank.constructors import is_at_hand
 from minrank.data.arrays import Sequences, as_array, as_float64, given_arrays

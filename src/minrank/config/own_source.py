@@ -26,7 +26,7 @@ _FILLERS = {"NOP", "EXTENDED_ARG", "PUSH_NULL"}
 
 
 @dataclass(frozen=True)
-class Source:
+class FunctionSource:
     nodes: list[ast.AST]
     """The function. Lambdas that share a line come together, and one typed at a prompt has none."""
     text: str
@@ -34,11 +34,11 @@ class Source:
 
 
 # A file may be edited while its old code trains on. The code is held so that its id stays taken.
-_seen: dict[int, tuple[CodeType, Source]] = {}
+_seen: dict[int, tuple[CodeType, FunctionSource]] = {}
 _running_texts: dict[str, str] = {}
 
 
-def source_of(function: FunctionType) -> Source:
+def source_of(function: FunctionType) -> FunctionSource:
     code = function.__code__
     if id(code) not in _seen:
         _seen[id(code)] = code, _find(function)
@@ -51,7 +51,7 @@ def running_text(file: str) -> str:
     return _running_texts.get(file) or _read(file)
 
 
-def _find(function: FunctionType) -> Source:
+def _find(function: FunctionType) -> FunctionSource:
     code = function.__code__
     text, wanted = _read(code.co_filename), instructions(code)
     lines = [
@@ -69,7 +69,7 @@ def _find(function: FunctionType) -> Source:
     if not lines and not Path(code.co_filename).is_file():
         text = text if code.co_filename.startswith("<ipython") else ""
     line = min(lines or [code.co_firstlineno], key=lambda line: abs(line - code.co_firstlineno))
-    return Source(_functions(text).get((code.co_name, line), []), text)
+    return FunctionSource(_functions(text).get((code.co_name, line), []), text)
 
 
 def _read(file: str) -> str:
@@ -148,7 +148,7 @@ def _is_remark(node: object) -> bool:
     return is_lone_constant or isinstance(node, ast.Pass)
 
 
-Reference = tuple[str, ...]
+DottedName = tuple[str, ...]
 """A name, and the attributes and text keys that follow it: `args.sizes["key"]` has three parts."""
 
 _CHANGING_METHODS = {
@@ -157,7 +157,7 @@ _CHANGING_METHODS = {
 }
 
 
-def _reference(node: ast.AST) -> Reference:
+def _reference(node: ast.AST) -> DottedName:
     """Return what an expression starts with, or nothing if that is not a name."""
     match node:
         case ast.Name(id=name):
@@ -170,7 +170,7 @@ def _reference(node: ast.AST) -> Reference:
     return ()
 
 
-def used(node: ast.AST) -> Iterator[Reference]:
+def used(node: ast.AST) -> Iterator[DottedName]:
     if reference := _reference(node):
         yield reference
     else:
@@ -178,7 +178,7 @@ def used(node: ast.AST) -> Iterator[Reference]:
             yield from used(child)
 
 
-def changed(function: ast.AST) -> Iterator[Reference]:
+def changed(function: ast.AST) -> Iterator[DottedName]:
     """Yield what a function keeps state in. A first part of "" stands for any other expression."""
     sets_up = getattr(function, "name", "") in ("__init__", "__post_init__")
     for node in ast.walk(function):
@@ -196,7 +196,7 @@ def changed(function: ast.AST) -> Iterator[Reference]:
                 yield _container(owner)
 
 
-def _container(node: ast.AST) -> Reference:
+def _container(node: ast.AST) -> DottedName:
     while not _reference(node) and isinstance(node, ast.Subscript):
         node = node.value
     return _reference(node) or ("", getattr(node, "attr", ""))

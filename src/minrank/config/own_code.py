@@ -1,4 +1,4 @@
-"""Hashes classes and functions, with all of a user's code and constants that they reach.
+"""Hashes the user's classes and functions that a run's settings name, with all that they reach.
 
 It starts from the live objects, and so follows what a name means now, wherever that was defined.
 """
@@ -13,8 +13,9 @@ import re
 import sys
 from argparse import Namespace as Arguments
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from enum import Enum
 from importlib import import_module
 from numbers import Number
@@ -25,9 +26,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from minrank.config.code.source import (
+from minrank.config.catalog import Settings
+from minrank.config.own_source import (
+    DottedName,
     Namespace,
-    Reference,
     bindings,
     canonical,
     cells_of,
@@ -41,6 +43,8 @@ from minrank.config.code.source import (
     source_of,
     used,
 )
+from minrank.config.run_settings import CODE, CODE_GROUPS, own_targets, package_of, users_configs
+from minrank.constructors import resolve
 
 _LITERALS = (type(None), Number, bytes, range, slice, re.Pattern, np.dtype, torch.dtype)
 _TIMES = (datetime.date, datetime.time, datetime.timedelta)
@@ -62,6 +66,63 @@ class Fingerprint:
     """The hash of the source and of written constants. Where the code reads arrays or other computed
     values, which another machine may compute otherwise, a dash and their hash follow."""
     files: dict[str, str]
+
+
+_held: ContextVar[dict[tuple[str, ...], Fingerprint | None] | None] = ContextVar(
+    "held", default=None
+)
+
+
+@contextmanager
+def code_held() -> Iterator[None]:
+    """Look at each piece of code once, so that nothing which training does can change a run's id."""
+    before = _held.get()
+    token = _held.set({} if before is None else before)
+    try:
+        yield
+    finally:
+        _held.reset(token)
+
+
+def _fingerprint(settings: Mapping[str, Any], group: str) -> Fingerprint | None:
+    targets, held = own_targets(settings, group), _held.get()
+    held = {} if held is None else held
+    if targets not in held:
+        roots = []
+        for target in targets:
+            with suppress(Exception):  # Whatever builds it says why it cannot be imported.
+                roots.append(resolve(target))
+        packages = set(map(package_of, targets))
+        held[targets] = fingerprint(roots, packages) if roots else None
+    return held[targets]
+
+
+def code_of(settings: Mapping[str, Any], group: str) -> str | None:
+    """Return the hash of the user's code in a group, as this process has it."""
+    found = _fingerprint(settings, group)
+    return found.code if found else None
+
+
+def codes(settings: Mapping[str, Any]) -> Settings:
+    """Return the hash that the settings hold for each group with a user's code."""
+    return {group: code for group in CODE_GROUPS if (code := settings.get(f"{group}.{CODE}"))}
+
+
+def source_files(settings: Settings) -> dict[str, str]:
+    """Return what it takes to repeat a run: the user's modules and YAML files, by relative path."""
+    found = (_fingerprint(settings, group) for group in codes(settings))
+    modules = {name: text for own in found if own for name, text in own.files.items()}
+    return modules and modules | users_configs
+
+
+def has_changed(stored: Mapping[str, Any], group: str) -> bool:
+    """Whether the source is no longer the stored one. Computed values that it reads are left to the probe."""
+    before = codes(stored).get(group)
+    return bool(before) and source_hash(before) != source_hash(code_of(stored, group))
+
+
+def source_hash(code: object) -> str:
+    return str(code).partition("-")[0]
 
 
 def fingerprint(roots: Sequence[Any], named_packages: Collection[str]) -> Fingerprint:
@@ -284,7 +345,7 @@ class _Walk:
                     bound[alias.asname or alias.name.partition(".")[0]] = found
         return dict.fromkeys(bound, bound)
 
-    def _place(self, scope: Namespace, reference: Reference) -> tuple[tuple[int, str], Any, Any]:
+    def _place(self, scope: Namespace, reference: DottedName) -> tuple[tuple[int, str], Any, Any]:
         """Follow a reference into settings and the user's modules, so that their other parts do not count.
 
         Return its place as in `state`, its value, and the last module and name on the way.
@@ -316,7 +377,7 @@ class _Walk:
             place, value = (id(owner), part), parts[part]
         return place, value, home
 
-    def _read(self, scope: Namespace, reference: Reference) -> object:
+    def _read(self, scope: Namespace, reference: DottedName) -> object:
         """Where a value is state, or cannot be looked into, the statement that made it counts instead."""
         (place, value, (namespace, name)), unseen = self._place(scope, reference), self._unseen
         statements = self._statements(namespace, name)
