@@ -1,7 +1,7 @@
 """The stored form of an audit. Its tables and its page are derived from these files."""
 
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -15,10 +15,11 @@ from minrank.store.files import (
     Checksum,
     DamagedFile,
     blaming,
-    check_format,
     checksum_of,
     csv_text,
+    read_as,
     read_json,
+    read_tensors,
     require_unchanged,
     write_atomic,
     write_json,
@@ -170,7 +171,7 @@ class AuditFolder(OutFolder):
         write_json(self.findings(text_id), asdict(findings) | written, sealed=True)
 
     def check_projections(self, text_id: str) -> None:
-        """Format 1 has no checksum, and there only a missing file shows."""
+        """Where the findings hold no checksum, only a missing file shows."""
         path = self.projections(text_id)
         if written := read_json(self.findings(text_id)).get("projections"):
             with blaming(self.findings(text_id)):
@@ -179,22 +180,11 @@ class AuditFolder(OutFolder):
             raise DamagedFile(path, "it is missing")
 
     def read_findings(self, text_id: str) -> Row:
-        stored = read_json(self.findings(text_id))
-        if missing := [field.name for field in fields(Findings) if field.name not in stored]:
-            raise DamagedFile(self.findings(text_id), f"it has no {missing[0]}")
-        return {field.name: stored[field.name] for field in fields(Findings)}
+        return vars(read_as(Findings, self.findings(text_id)))
 
     def read_projections(self, text_id: str) -> "dict[str, Tensor]":
-        from safetensors import SafetensorError, safe_open
-
-        path = self.projections(text_id)
         self.check_projections(text_id)
-        try:
-            with safe_open(path, "pt") as file:
-                check_format(path, {"format": int((file.metadata() or {})["format"])})
-                return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        except (OSError, SafetensorError, KeyError, ValueError) as error:
-            raise DamagedFile(path, first_line(error)) from error
+        return read_tensors(self.projections(text_id), "pt")[0]
 
     def read_audit(self) -> Audit:
         plan = read_json(self.plan)

@@ -16,7 +16,7 @@ def built_in_choice(group: str, target: str) -> str | None:
 
 
 def with_public_names(settings: Mapping[str, Any]) -> Settings:
-    """Translate the private paths that earlier releases stored for a class given from Python.
+    """Translate the private path of a built-in class, whichever module that names.
 
     >>> with_public_names({"model": "Sketch", "model._target_": "minrank.models.sketch.Sketch"})
     {'model': 'sketch', 'model._target_': 'minrank.Sketch'}

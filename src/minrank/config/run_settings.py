@@ -15,7 +15,6 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from minrank.config.catalog import Settings, flatten, section
-from minrank.config.names import with_public_names
 from minrank.errors import MinrankError
 from minrank.limits import Count, NonNegative, Proportion, Whole
 
@@ -37,7 +36,7 @@ ADDED_KEYS: Settings = {
     "optimizer.warmup_steps": 0,
     "model.dropout": 0.0,
 }
-"""Keys that format 1 lacks, with the default that its runs had. That default is in no run's id.
+"""Keys whose default is in no run's id, so that runs from before the key keep their ids.
 
 A key whose default is null needs no entry, since no null is in an id.
 """
@@ -118,7 +117,7 @@ class RunSettings:
     optimizer: OptimizerSettings
     trainer: TrainerSettings
     trainer_revision: str | None = None
-    """Names the corrections that set this training apart from the same settings in format 2."""
+    """Names the corrections that set this training apart from an earlier release's."""
     callbacks_code: str | None = None
     users_keys: frozenset[str] = field(default=frozenset(), compare=False)
     """Added or derived keys that a user's class declares itself, and so are ordinary arguments."""
@@ -126,7 +125,6 @@ class RunSettings:
     @classmethod
     def from_flat(cls, settings: Settings) -> "RunSettings":
         """Read the form that `flat` gives, in which settings are stored."""
-        settings = with_public_names(settings)
         task, optimizer = (Choice.from_flat(settings, group) for group in ("task", "optimizer"))
         files = [key.removesuffix(SHA) for key in task.arguments if key.endswith(SHA)]
         hashes = {name: task.arguments.pop(name + SHA) for name in files}
@@ -195,7 +193,6 @@ def flat_task(task: TaskSettings) -> Settings:
 
 def deciding(settings: Settings) -> Settings:
     """Return the settings that decide a result. A file counts by its contents and not its place."""
-    settings = with_public_names(settings)
     return {k: v for k, v in settings.items() if k not in _NOT_IN_ID and k + SHA not in settings}
 
 

@@ -291,7 +291,7 @@ class _Overlay:
             name if name and counts[name] == 1 else f"{name} ({folder} {run.run_id})".strip(): run
             for name, (folder, run) in zip(names, runs, strict=True)
         }
-        recorded = (key for _, run in runs for row in run.sound_history() for key in row)
+        recorded = (key for _, run in runs for row in run.intact_history() for key in row)
         self.metrics = [key for key in dict.fromkeys(recorded) if key != "step"]
 
     def charts(self, metric: str) -> Charts:

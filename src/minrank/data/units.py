@@ -47,8 +47,6 @@ class Units:
     """The model's token for all that `token_ids` lacks, if it was trained with one."""
     stand_ins: Int[Tensor, "draws"] | None = None
     """Otherwise, tokens as often as training had them. A prediction is the mean over these."""
-    rarest_token: int = 0
-    """What a model that was stored in format 2 reads instead."""
 
     @property
     def loss_scale(self) -> float:
@@ -92,12 +90,9 @@ class Units:
         order = (known := composed(known)).argsort(kind="stable")
         places = order[np.searchsorted(known, given, sorter=order).clip(max=len(known) - 1)]
         new = known[places] != given
-        if self.unknown_token is not None:
-            stand_in, name = self.unknown_token, "unknown"
-        elif self.stand_ins is not None:
-            stand_in, name = _NEW, "unknown"
-        else:
-            stand_in, name = self.rarest_token, f"the rarest one, {known[self.rarest_token]}"
+        stand_in, name = _NEW if self.unknown_token is None else self.unknown_token, "unknown"
+        if self.stand_ins is not None and len(self.stand_ins) == 1:
+            name = f"the rarest one, {known[int(self.stand_ins)]}"
         if (read := new if attended is None else new & attended.numpy()).any():
             warnings.warn(
                 f"The model has no token {given[read][0]}, and reads it as {name}.", stacklevel=2

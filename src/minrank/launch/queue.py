@@ -9,10 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from pydantic import TypeAdapter
-
 from minrank.errors import MinrankError, first_line
-from minrank.store.files import DamagedFile, read_json, remove, write_json
+from minrank.store.files import DamagedFile, read_as, remove, write_json
 from minrank.store.out import OutFolder
 
 GONE = "no longer in the queue"
@@ -28,10 +26,7 @@ class _Record:
     jobs: dict[str, str] = field(default_factory=dict)
     """The latest job of each run that was ever submitted."""
     clusters: dict[str, str] = field(default_factory=dict)
-    """For each run, the clusters that its job may be on, or nothing for this one. Format 1 lacks it."""
-
-
-_RECORD = TypeAdapter(_Record)
+    """For each run, the clusters that its job may be on, or nothing for this one."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +46,7 @@ def _file(folder: OutFolder) -> Path:
 def _read(folder: OutFolder) -> _Record:
     if not _file(folder).exists():
         return _Record()
-    try:
-        return _RECORD.validate_python(read_json(_file(folder)))
-    except ValueError as error:
-        raise DamagedFile(_file(folder), "it does not list jobs") from error
+    return read_as(_Record, _file(folder))
 
 
 def record(folder: OutFolder, jobs: Mapping[str, str], clusters: str) -> None:

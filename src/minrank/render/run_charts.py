@@ -27,7 +27,7 @@ _POINTS_PER_CHART = 6000
 
 
 def run_charts(run: RunSoFar) -> Charts:
-    history, result = run.sound_history(), run.result
+    history, result = run.intact_history(), run.result
 
     def curves(title: str, y: str, names: Sequence[str]) -> Spec:
         rows = [
@@ -103,7 +103,7 @@ def _target(run: RunSoFar, metric: str) -> float | None:
 
 
 def _curve(run: RunSoFar, metric: str, among: int) -> list[dict[str, Any]]:
-    rows = [row for row in run.sound_history() if is_finite(row.get(metric))]
+    rows = [row for row in run.intact_history() if is_finite(row.get(metric))]
     stride = math.ceil(len(rows) / max(8, _POINTS_PER_CHART // among)) or 1
     diverged = run.result is not None and run.result.status != "ok"
     return [

@@ -1,7 +1,5 @@
 """Measured claims, as claims.csv, summary.json and the report."""
 
-import json
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,13 +20,11 @@ from minrank.store.files import (
 )
 from minrank.store.owned import OwnedFiles, write_derived
 from minrank.store.provenance import provenance
+from minrank.store.upgrade import charts_in_report
 
 Entry = dict[str, Any]
 
 _COLUMNS = ("claim", "source", "criterion", "measured", "verdict")
-_CHART_IN_REPORT = (
-    r'(?s)<h2 id="(\w+)">(?:(?!<h2).)*?<script type="application/json">(.*?)</script>'
-)
 _UNFINISHED = "Some claims are not measured yet: run the command again with the same out."
 
 
@@ -97,9 +93,7 @@ class ReproductionResults(Results):
         self.folder.refuse_links(self.folder.path, [self.charts_file.name])
         if self.charts_file.exists():
             return dict(read_json(self.charts_file)["charts"])
-        # Earlier releases stored them only there.
-        page = self.folder.report.read_text("utf-8") if self.folder.report.exists() else ""
-        return {name: json.loads(spec) for name, spec in re.findall(_CHART_IN_REPORT, page)}
+        return charts_in_report(self.folder.report)
 
     def _write_charts(self, charts: dict[str, Spec]) -> None:
         write_json(self.charts_file, {"charts": charts}, sealed=True)

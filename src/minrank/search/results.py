@@ -2,18 +2,15 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from pydantic import TypeAdapter
-
 from minrank.config.catalog import Settings
 from minrank.config.run_settings import ADDED_KEYS, deciding
-from minrank.errors import MinrankError
-from minrank.store.files import DamagedFile, read_json, write_json
+from minrank.store.files import DamagedFile, parsed, read_json, write_json
 from minrank.store.out import StoredRuns
 from minrank.store.run import Run, Scores
+from minrank.store.upgrade import upgrade_search_settings
 from minrank.sweeps.judging import Judged, Judging, StoredBaselines
 from minrank.sweeps.record import assemble
 from minrank.sweeps.results import SweepResults
@@ -21,8 +18,6 @@ from minrank.verdicts.evidence import EFFORT, Evidence, SearchFacts
 from minrank.verdicts.judge import judge
 from minrank.verdicts.labels import Labels, sort_key
 from minrank.verdicts.verdict import Verdict
-
-_FACTS = TypeAdapter(list[SearchFacts])
 
 
 def question_of(settings: Settings, size_key: str) -> str:
@@ -90,10 +85,15 @@ class SearchResults(SweepResults):
                 raise DamagedFile(self.facts_file, "it is missing")
             return []
         stored = read_json(self.facts_file).get("questions")
-        try:
-            return [self._with_settings(facts) for facts in _FACTS.validate_python(stored)]
-        except ValueError as error:
-            raise DamagedFile(self.facts_file, "it does not list its searches") from error
+        return [
+            replace(
+                own, settings=upgrade_search_settings(own.settings, own.run_ids, self._settings)
+            )
+            for own in parsed(list[SearchFacts], self.facts_file, stored)
+        ]
+
+    def _settings(self, run_id: str) -> Settings:
+        return self.folder.run(run_id).read_settings().flat
 
     def write_facts(self, searches: Sequence[SearchFacts], earlier: Sequence[SearchFacts]) -> None:
         """Store this command's searches, and those of earlier commands that it does not ask again."""
@@ -116,13 +116,6 @@ class SearchResults(SweepResults):
 
     def judging(self) -> Judging:
         return SearchJudging(searches=self.read_facts())
-
-    def _with_settings(self, facts: SearchFacts) -> SearchFacts:
-        """Format 1 has no settings in search.json. Those of any of the search's runs serve."""
-        for run_id in [] if facts.settings else filter(str.isalnum, facts.run_ids):
-            with suppress(MinrankError):
-                return replace(facts, settings=self.folder.run(run_id).read_settings().flat)
-        return facts
 
 
 def _continuing(facts: SearchFacts, before: SearchFacts) -> SearchFacts:

@@ -1,14 +1,14 @@
 """The stored form of a shrink. Its tables and its page are derived from shrink.json."""
 
 import shutil
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from minrank.audit.files import Context, Precision
-from minrank.errors import MinrankError, first_line
+from minrank.errors import MinrankError
 from minrank.limits import Count, Positive, Seed, Whole
 from minrank.store.files import (
     Checksum,
@@ -16,6 +16,7 @@ from minrank.store.files import (
     blaming,
     checksum_of,
     csv_text,
+    parsed,
     read_json,
     remove_half_written,
     require_unchanged,
@@ -135,14 +136,7 @@ class ShrinkFolder(OutFolder):
         return cls(out)
 
     def read_shrink(self) -> Shrink:
-        stored = read_json(self.record)
-        try:
-            found = stored["findings"]
-            findings = found and Findings(**{f.name: found[f.name] for f in fields(Findings)})
-            plan = {f.name: stored[f.name] for f in fields(Shrink) if f.name != "out"}
-            return replace(Shrink(out=self.path, **plan), findings=findings)
-        except (KeyError, TypeError) as error:
-            raise DamagedFile(self.record, first_line(error)) from error
+        return parsed(Shrink, self.record, read_json(self.record) | {"out": self.path})
 
     def write_shrink(self, shrink: Shrink) -> None:
         write_json(

@@ -6,13 +6,13 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from jaxtyping import Float, Int
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, uint8
 
@@ -36,7 +36,7 @@ from minrank.shrink.files import ShrinkSettings
 from minrank.shrink.layers import fold_heads, fold_latent
 from minrank.shrink.refining import KeyCut, refine_latent
 from minrank.shrink.texts import Part
-from minrank.store.files import FORMAT, check_format, write_atomic
+from minrank.store.files import FORMAT, DamagedFile, read_tensors, write_atomic
 from minrank.theory.spectra import allot
 
 Tensors = dict[str, Tensor]
@@ -59,15 +59,10 @@ class Stages:
         path = self._path(name)
         if not path.exists():
             return None
-        try:
-            with safe_open(path, "pt") as file:
-                about = file.metadata() or {}
-                check_format(path, {"format": int(about["format"])})
-                tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-            if about["sha256"] == _digest(tensors):
-                return tensors
-        except (OSError, SafetensorError, KeyError, ValueError):
-            pass
+        with suppress(DamagedFile):
+            tensors, about = read_tensors(path, "pt")
+            if about.get("sha256") == _digest(tensors):
+                return {key: tensor.clone() for key, tensor in tensors.items()}
         self.note(f"{path} is damaged, and is computed again.")
         return None
 

@@ -1,4 +1,4 @@
-"""Checkpoints: tensors and plain data only, so that `weights_only` loading takes them."""
+"""A run's checkpoint and probe: tensors and plain data only, which `weights_only` loading takes."""
 
 import io
 from contextlib import suppress
@@ -13,12 +13,17 @@ from minrank.errors import MinrankError, first_line
 from minrank.store.files import (
     FORMAT,
     DamagedFile,
+    blaming,
     check_format,
     checksum_of,
-    require_sound_archive,
+    require_intact_archive,
     write_atomic,
 )
 from minrank.store.run import RunFolder
+from minrank.store.upgrade import upgrade_checkpoint
+
+# Of the largest number in a probe. Rounding differs far less from machine to machine.
+_TOLERANCE = 3e-4
 
 
 def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
@@ -38,12 +43,13 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise MinrankError(
             f"There is no checkpoint at {path}. Give a run's folder or checkpoint.pt."
         )
-    require_sound_archive(path)
+    require_intact_archive(path)
     try:
         contents = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # torch raises many kinds for a broken archive.
         raise DamagedFile(path, first_line(error)) from error
-    return check_format(path, contents)
+    with blaming(path):
+        return upgrade_checkpoint(check_format(path, contents))
 
 
 def _on_cpu(value: Any) -> Any:
@@ -55,12 +61,13 @@ def _on_cpu(value: Any) -> Any:
     return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
 
 
-# Of the largest number. Rounding differs far less from machine to machine.
-_TOLERANCE = 3e-4
-
-
 @dataclass(frozen=True)
 class Probe:
+    """What a user's code gave when it trained, to notice changes that its source hides.
+
+    It holds some of the user's data, so it is a file of its own, which may be deleted.
+    """
+
     data: dict[str, Tensor] | None
     """For a user's task: a number for each of many sequences, in each of its arrays."""
     x: Tensor | None

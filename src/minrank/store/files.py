@@ -1,4 +1,7 @@
-"""Atomic writes, and files that say which format they are in."""
+"""Single stored files: atomic writes, their format version, and checksums that show damage.
+
+The checksums find accidents, not forgery.
+"""
 
 import csv
 import io
@@ -13,14 +16,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
+
+from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
 
 from minrank.errors import MinrankError, WriteError, first_line
 
 FORMAT = 3
-"""Each format only adds to the one before, so one reader opens them all. docs/reference/results.md lists what."""
+"""What is written. `upgrade.py` brings earlier formats up to it."""
 
 _SECONDS_FOR_READERS = 10.0
+_CHUNK = 2**20
+_TEXT = (".csv", ".yaml")
+
+_T = TypeVar("_T")
+_adapter = cache(TypeAdapter)
 
 WRONG_CONTENTS = (
     *(LookupError, TypeError, ValueError, ArithmeticError),
@@ -81,9 +92,7 @@ def write_atomic(path: Path, data: bytes | str) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with temporary.open("xb") as file:
-                file.write(
-                    data.encode(errors="backslashreplace") if isinstance(data, str) else data
-                )
+                file.write(encoded(data))
                 file.flush()
                 os.fsync(file.fileno())
             _once_closed(lambda: temporary.replace(path))
@@ -91,6 +100,10 @@ def write_atomic(path: Path, data: bytes | str) -> None:
             temporary.unlink(missing_ok=True)
     except OSError as error:
         raise WriteError.of(path, error) from error
+
+
+def encoded(data: bytes | str) -> bytes:
+    return data.encode(errors="backslashreplace") if isinstance(data, str) else data
 
 
 def _once_closed(change: Callable[[], object]) -> None:
@@ -141,6 +154,34 @@ def read_json(path: Path) -> dict[str, Any]:
     return contents
 
 
+def read_as(schema: type[_T], path: Path) -> _T:
+    """Read a JSON file into a dataclass. Keys that it does not declare are left out."""
+    return parsed(schema, path, read_json(path))
+
+
+def parsed(schema: type[_T], path: Path, contents: object) -> _T:
+    """Check what was read from `path` against a type, or raise DamagedFile."""
+    try:
+        value: _T = _adapter(schema).validate_python(contents)  # type: ignore[arg-type]
+    except ValidationError as error:
+        wrong = error.errors()[0]
+        key = ".".join(map(str, wrong["loc"]))[:100] or "a value"
+        state = "missing" if wrong["type"] == "missing" else "wrong"
+        raise DamagedFile(path, f"{key} is {state}") from error
+    return value
+
+
+def read_tensors(path: Path, framework: str) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return a safetensors file's tensors, for `numpy` or `pt`, and its metadata."""
+    try:
+        with safe_open(path, framework) as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            check_format(path, {"format": int(metadata["format"])})
+            return {name: file.get_tensor(name) for name in names}, metadata
+    except (OSError, SafetensorError, *WRONG_CONTENTS) as error:
+        raise DamagedFile(path, first_line(error)) from error
+
+
 def _not_json(constant: str) -> NoReturn:
     raise ValueError(f"it holds {constant}")
 
@@ -160,10 +201,6 @@ def check_format(path: Path, contents: object) -> dict[str, Any]:
             "Upgrade minrank."
         )
     return {key: value for key, value in contents.items() if key != "format"}
-
-
-def write_csv(path: Path, rows: Iterable[Mapping[str, Any]], first: Sequence[str] = ()) -> None:
-    write_atomic(path, csv_text(rows, first))
 
 
 def csv_text(rows: Iterable[Mapping[str, Any]], first: Sequence[str] = ()) -> str:
@@ -196,10 +233,6 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-_CHUNK = 2**20
-_TEXT = (".csv", ".yaml")
-
-
 @dataclass(frozen=True)
 class Checksum:
     size: int
@@ -229,7 +262,7 @@ def require_unchanged(path: Path, written: Checksum, *, size_only: bool = False)
         raise DamagedFile(path, "its contents have changed")
 
 
-def require_sound_archive(path: Path) -> None:
+def require_intact_archive(path: Path) -> None:
     """A checkpoint is a zip archive, with a checksum for each tensor that torch does not check."""
     try:
         with zipfile.ZipFile(path) as archive:

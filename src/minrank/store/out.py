@@ -1,4 +1,4 @@
-"""The `out` folder of a command."""
+"""The `out` folder of a command: its manifest, its runs and its baselines."""
 
 import hashlib
 import itertools
@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from pydantic import TypeAdapter
 
 from minrank.config.catalog import Settings
 from minrank.config.run_settings import (
@@ -35,6 +34,8 @@ from minrank.registry import KINDS
 from minrank.store.files import (
     WRONG_CONTENTS,
     DamagedFile,
+    parsed,
+    read_as,
     read_json,
     remove_half_written,
     write_json,
@@ -43,19 +44,21 @@ from minrank.store.provenance import Invocation, current_invocation
 from minrank.store.run import Run, RunFolder, RunSoFar
 
 PathName = str | os.PathLike[str]
+Fits = dict[str, dict[str, float]]
+"""For `constant` and `linear`: the metric on the `validation` and `test` part, and the test `loss`."""
 
 _SHARED_FILES = ("results.csv", "summary.json", "report.html")
 _READ_BACK = {
     *("minrank.json", "summary.json", "report.html", "search.json", "comparison.json"),
     *("audit.json", "certificate.json", "runs", "texts"),
 }
-_MENDING = "Run its command again, with the same out, to mend it."
+HOW_TO_REPAIR = "Run its command again, with the same out, to repair it."
 # Asking whether a folder is locked takes its lock, which another thread that asks would see.
 _probing = threading.Lock()
 
 
 @dataclass
-class _Logger:
+class _WandbKeys:
     project: str | None
     entity: str | None
     tags: list[str]
@@ -67,12 +70,9 @@ class _Manifest:
     id: str
     name: str
     kind: str
-    wandb: _Logger | None
+    wandb: _WandbKeys | None
     commands: list[Invocation | None] = field(default_factory=list)
     current: dict[str, str | None] = field(default_factory=dict)
-
-
-_MANIFEST = TypeAdapter(_Manifest)
 
 
 @dataclass(frozen=True)
@@ -148,14 +148,16 @@ class OutFolder:
         folder.refuse_links(folder.path, _READ_BACK)
         if not folder.manifest.is_file():
             if folder._held_kind():
-                raise MinrankError(f"{DamagedFile(folder.manifest, 'it is missing')} {_MENDING}")
+                raise MinrankError(
+                    f"{DamagedFile(folder.manifest, 'it is missing')} {HOW_TO_REPAIR}"
+                )
             raise MinrankError(
                 f"{out} has no minrank.json. Give the folder that a command used as out."
             )
         try:
             folder.read_manifest()
         except DamagedFile as error:
-            raise MinrankError(f"{error} {_MENDING}") from error
+            raise MinrankError(f"{error} {HOW_TO_REPAIR}") from error
         return folder
 
     @contextmanager
@@ -187,10 +189,7 @@ class OutFolder:
 
     def read_manifest(self) -> dict[str, Any]:
         manifest = read_json(self.manifest)
-        try:
-            _MANIFEST.validate_python(manifest)
-        except ValueError as error:
-            raise DamagedFile(self.manifest, "a key is missing or wrong") from error
+        parsed(_Manifest, self.manifest, manifest)
         return manifest
 
     def write_manifest(self, kind: str, wandb: dict[str, Any] | None = None) -> None:
@@ -228,7 +227,7 @@ class OutFolder:
 
     def commands(self) -> list[Invocation | None]:
         """Return those that worked here, the latest last. None is a call from Python."""
-        return _MANIFEST.validate_python(self.read_manifest()).commands
+        return read_as(_Manifest, self.manifest).commands
 
     def run(self, run_id: str) -> RunFolder:
         """A run that was stored under a class's private path keeps the id which that gave it."""
@@ -262,12 +261,10 @@ class OutFolder:
         for folder in map(self.run, self.run_ids()):
             try:
                 self._refuse_links_in_run(folder)
-                if result := folder.read_result_alone():
-                    found.append(RunSoFar.of(result))
-                elif folder.config.exists() or folder.history.exists():
-                    found.append(RunSoFar(folder.path, folder.read_settings().flat))
+                if any(file.exists() for file in (folder.result, folder.config, folder.history)):
+                    found.append(folder.read_so_far())
             except DamagedFile as error:
-                contents.damaged.append(f"{error} {_MENDING}")
+                contents.damaged.append(f"{error} {HOW_TO_REPAIR}")
             except MinrankError as error:
                 contents.damaged.append(str(error))
         identities = [json.dumps(identifying(run.settings), sort_keys=True) for run in found]
@@ -282,7 +279,7 @@ class OutFolder:
                 contents.runs.append(run.result)
                 try:
                     damage = run.files.damage(run.result, read_weights=self.follow_links)
-                    contents.damaged += [f"{error} {_MENDING}" for error in damage]
+                    contents.damaged += [f"{error} {HOW_TO_REPAIR}" for error in damage]
                 except MinrankError as error:
                     contents.damaged.append(str(error))
             else:
@@ -295,9 +292,7 @@ class OutFolder:
         if not run_id.isalnum() or not (folder.result.exists() or folder.config.exists()):
             raise MinrankError(f"There is no run {run_id} in {self.path.name}.")
         self._refuse_links_in_run(folder)
-        if result := folder.read_result_alone():
-            return RunSoFar.of(result)
-        return RunSoFar(folder.path, folder.read_settings().flat)
+        return folder.read_so_far()
 
     def refuse_links(self, folder: Path, names: Collection[str] | None = None) -> None:
         """When browsing, raise if a folder is a link, or holds one under `names` (by default, any)."""
@@ -349,12 +344,6 @@ def _unwritable(path: Path, error: Exception) -> MinrankError:
     return MinrankError(f"Cannot write to out={path}: {reason}. Choose another out.")
 
 
-Fits = dict[str, dict[str, float]]
-"""For `constant` and `linear`: the metric on the `validation` and `test` part, and the test `loss`."""
-
-_FITS = TypeAdapter(Fits)
-
-
 def baselines_folder(out: OutFolder) -> OutFolder:
     """Its runs are the controls of a sweep, which are no part of the grid that was asked for."""
     out.refuse_links(out.path, ["baselines"])
@@ -381,7 +370,4 @@ def read_fits(out: OutFolder, settings: Settings) -> Fits | None:
     if not file.exists():
         return None
     out.refuse_links(file.parent, [file.name])
-    try:
-        return _FITS.validate_python(read_json(file).get("fits"))
-    except ValueError as error:
-        raise DamagedFile(file, "it does not list its baselines") from error
+    return parsed(Fits, file, read_json(file).get("fits"))

@@ -1,4 +1,4 @@
-"""Which software made a result."""
+"""What made a result: the command line, so that it can be run again, and the software."""
 
 import platform
 import shlex
@@ -11,6 +11,8 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+
+_PACKAGES = ("minrank", "torch", "lightning", "numpy", "hydra-core", "wandb")
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,6 @@ def invoked(arguments: Sequence[str] | None) -> Iterator[None]:
 def current_invocation() -> Invocation | None:
     """Return None in a call from Python."""
     return _typed.get()
-
-
-_PACKAGES = ("minrank", "torch", "lightning", "numpy", "hydra-core", "wandb")
 
 
 @cache

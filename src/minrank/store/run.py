@@ -12,11 +12,9 @@ import numpy as np
 import safetensors.numpy
 import yaml
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field, TypeAdapter
-from safetensors import SafetensorError, safe_open
+from pydantic import BaseModel, Field, model_validator
 
 from minrank.config.catalog import Settings
-from minrank.config.names import with_public_names
 from minrank.config.run_settings import SHA, RunSettings
 from minrank.errors import first_line
 from minrank.limits import Count, Seed, Whole
@@ -27,77 +25,20 @@ from minrank.store.files import (
     DamagedFile,
     check_format,
     checksum_of,
+    csv_text,
+    parsed,
     read_json,
+    read_tensors,
     remove,
     remove_half_written,
-    require_sound_archive,
+    require_intact_archive,
     require_unchanged,
     write_atomic,
-    write_csv,
     write_json,
 )
 from minrank.store.owned import set_aside
+from minrank.store.upgrade import upgrade_record, upgrade_scores
 from minrank.theory.rounding import Ceiling, Floor
-
-MOST_TRAINED_RANK = 10**7
-"""A verdict lists the untested ranks under the one that solves, so a wild one would fill memory."""
-
-_Rank = Annotated[int, Field(ge=0, lt=10**300)]
-
-
-class _Settings(BaseModel, strict=True):
-    rank: Count
-    seed: Seed
-    model: str
-    task: str
-    optimizer: str
-    seq_len: float | None = None
-    bits: float | None = None
-    lr: float = Field(alias="optimizer.lr")
-    max_steps: Whole = Field(alias="trainer.max_steps")
-    start_from: str | None = Field(None, alias="trainer.start_from")
-
-
-class _Criterion(BaseModel, extra="allow", allow_inf_nan=False):
-    metric: str
-    target: float | None
-    maximize: bool
-    tolerance: float
-    baseline: float | None
-    absolute: bool
-
-
-class _Bound(BaseModel, extra="allow", allow_inf_nan=False):
-    name: str
-    limit: float | None
-    exact: bool
-    lower_bound: _Rank | None
-    constructed_rank: _Rank | None
-    all_inputs_bound: _Rank | None = None
-
-
-def checked_criterion(stored: Settings) -> Settings:
-    """Return a stored `Criterion`, or raise a ValueError."""
-    return dict(_Criterion.model_validate(stored))
-
-
-def checked_bound(stored: Settings, criterion: Settings | None) -> Settings:
-    """Return a stored `Bound`, with a limit that is printed to the safe side of the criterion."""
-    bound = _Bound.model_validate(stored)
-    if bound.limit is not None:
-        bound.limit = (Ceiling if criterion and criterion["maximize"] else Floor)(bound.limit)
-    return dict(bound)
-
-
-def check_settings(settings: Settings) -> None:
-    """Raise a ValueError unless the keys that verdicts and tables read have their types."""
-    _Settings.model_validate(settings)
-    for key, sha in settings.items():
-        if key.endswith(SHA):
-            named = (settings.get(key.removesuffix(SHA)), sha)
-            if not all(isinstance(text, str) for text in named):
-                raise ValueError(f"{key} is not the hash of a named file")
-
 
 Status = Literal["ok", "diverged", "failed"]
 History = list[dict[str, float]]
@@ -107,10 +48,12 @@ Scores = dict[str, NDArray[np.float64]]
 OVERFITTED = "stopped early: overfitting"
 """The `cause` of a run that was stopped for that."""
 
-_FORMAT_2_PARTS = {"second": "validation", "third": "test"}
 _ROUNDING = 1e-4
-_Dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+# A verdict lists the untested ranks under the one that solves, so a wild one would fill memory.
+_MOST_TRAINED_RANK = 10**7
+# libyaml is much faster, where it is installed.
+_YAML_DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+_YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,7 +87,7 @@ class Run:
     state_size: int | None = None
     """The numbers that the model keeps about one sequence in order to go on, if it says."""
     built: Settings = field(default_factory=dict)
-    """The values that nulls in the settings stood for. Format 1 lacks this and the two above."""
+    """The values that nulls in the settings stood for."""
     best_step: int | None = None
     """The step that was judged, and whose weights the checkpoint holds."""
     validation: dict[str, float | None] | None = None
@@ -152,7 +95,7 @@ class Run:
     sees_order: bool | None = None
     """False if the model's answers cannot depend on the order of the positions."""
     checksums: dict[str, Checksum] = field(default_factory=dict, compare=False)
-    """For each of the run's other files, by name. Format 1 has none."""
+    """For each of the run's other files, by name."""
 
     @property
     def rank(self) -> int:
@@ -215,9 +158,6 @@ def is_faulty(run: Run) -> bool:
     return run.status == "failed" or run.beats_its_bound
 
 
-_RUN = TypeAdapter(Run)
-
-
 class RunFolder:
     """A run is pending while it has a config and no result. The result is written last.
 
@@ -243,7 +183,7 @@ class RunFolder:
     def make_pending(self, spec: RunSettings) -> list[DamagedFile]:
         """Get ready to train the run, or to finish it again. Return the damage that was cleared away.
 
-        A sound checkpoint stays, so mending any other file takes no training.
+        An intact checkpoint stays, so repairing any other file takes no training.
         """
         try:
             run = self.read_result_alone()
@@ -260,20 +200,20 @@ class RunFolder:
 
     def write_settings(self, spec: RunSettings) -> None:
         contents = {"format": FORMAT, "settings": spec.flat}
-        write_atomic(self.config, yaml.dump(contents, Dumper=_Dumper, sort_keys=False))
+        write_atomic(self.config, yaml.dump(contents, Dumper=_YAML_DUMPER, sort_keys=False))
 
     def read_settings(self) -> RunSettings:
         try:
-            contents = yaml.load(self.config.read_bytes(), Loader=_Loader)
-            settings = dict(check_format(self.config, contents)["settings"])
+            contents = yaml.load(self.config.read_bytes(), Loader=_YAML_LOADER)
+            settings = upgrade_record(check_format(self.config, contents))["settings"]
             json.dumps(settings)  # YAML can hold values, such as dates, that no setting can.
-            check_settings(settings)
+            parsed(_KeysThatAreRead, self.config, settings)
             return RunSettings.from_flat(settings)
         except (OSError, yaml.YAMLError, *WRONG_CONTENTS) as error:
             raise DamagedFile.unreadable(self.config, error) from error
 
     def write_history(self, history: History) -> None:
-        write_csv(self.history, history, first=["step"])
+        write_atomic(self.history, csv_text(history, first=["step"]))
 
     def read_history(self) -> History:
         if not self.history.exists():
@@ -308,13 +248,7 @@ class RunFolder:
             require_unchanged(self.scores, run.checksums[self.scores.name])
         if not self.scores.exists():
             return {}
-        try:
-            with safe_open(self.scores, "numpy") as file:
-                check_format(self.scores, {"format": int((file.metadata() or {})["format"])})
-                names = file.keys()
-                return {_FORMAT_2_PARTS.get(name, name): file.get_tensor(name) for name in names}
-        except (OSError, SafetensorError, *WRONG_CONTENTS) as error:
-            raise DamagedFile(self.scores, first_line(error)) from error
+        return upgrade_scores(read_tensors(self.scores, "numpy")[0])
 
     def write_traceback(self) -> None:
         """Keep the exception that is being handled."""
@@ -346,18 +280,23 @@ class RunFolder:
         """Like `read_result`, but looks at no other file."""
         if not self.result.exists():
             return None
-        contents = read_json(self.result)
-        try:
-            run = _RUN.validate_python(contents | {"folder": self.path})
-            check_settings(run.settings)
-            criterion = None if run.criterion is None else checked_criterion(run.criterion)
-            bound = None if run.bound is None else checked_bound(run.bound, criterion)
-        except WRONG_CONTENTS as error:
-            raise DamagedFile(self.result, "it is not a run's result") from error
-        if run.status == "ok" and run.rank > MOST_TRAINED_RANK:
-            raise DamagedFile(self.result, f"its rank is over {MOST_TRAINED_RANK:,}")
-        settings = with_public_names(run.settings)
-        return replace(run, settings=settings, criterion=criterion, bound=bound)
+        contents = upgrade_record(read_json(self.result))
+        checked = parsed(_MappingsOfRun, self.result, contents)
+        criterion = checked.criterion and dict(checked.criterion)
+        bound = checked.bound and dict(checked.bound)
+        run = parsed(Run, self.result, contents | {"folder": self.path})
+        if run.status == "ok" and run.rank > _MOST_TRAINED_RANK:
+            raise DamagedFile(self.result, f"its rank is over {_MOST_TRAINED_RANK:,}")
+        if bound and bound["limit"] is not None:
+            # It is then printed to the safe side.
+            rounded = Ceiling if criterion and criterion["maximize"] else Floor
+            bound["limit"] = rounded(bound["limit"])
+        return replace(run, criterion=criterion, bound=bound)
+
+    def read_so_far(self) -> "RunSoFar":
+        if result := self.read_result_alone():
+            return RunSoFar.of(result)
+        return RunSoFar(self.path, self.read_settings().flat)
 
     def damage(self, run: Run, *, read_weights: bool = True) -> list[DamagedFile]:
         """Return what is wrong with the files beside a result.
@@ -383,7 +322,7 @@ class RunFolder:
     def _check_contents(self, file: Path, run: Run) -> None:
         """Judge a file that has no checksum by whether it is whole, and agrees with the result."""
         if file == self.checkpoint:
-            require_sound_archive(file)
+            require_intact_archive(file)
         elif file == self.config:
             stored = self.read_settings().flat
             if any(stored.get(key) != value for key, value in run.settings.items()):
@@ -418,8 +357,61 @@ class RunSoFar:
     def history(self) -> History:
         return self.result.history() if self.result else self.files.read_history()
 
-    def sound_history(self) -> History:
+    def intact_history(self) -> History:
         """Return no rows for a damaged history, which is reported elsewhere."""
         with suppress(DamagedFile):
             return self.history()
         return []
+
+
+_BoundedRank = Annotated[int, Field(ge=0, lt=10**300)]
+
+
+class _KeysThatAreRead(BaseModel, strict=True):
+    """The settings that verdicts and tables rely on. Further keys are left alone."""
+
+    rank: Count
+    seed: Seed
+    model: str
+    task: str
+    optimizer: str
+    seq_len: float | None = None
+    bits: float | None = None
+    lr: float = Field(alias="optimizer.lr")
+    max_steps: Whole = Field(alias="trainer.max_steps")
+    start_from: str | None = Field(None, alias="trainer.start_from")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _hashes_name_files(cls, settings: Any) -> Any:
+        for key in settings if isinstance(settings, dict) else ():
+            pair = settings[key], settings.get(key.removesuffix(SHA))
+            if key.endswith(SHA) and not all(isinstance(text, str) for text in pair):
+                raise ValueError(f"{key} is not the hash of a named file")
+        return settings
+
+
+class _StoredCriterion(BaseModel, extra="allow", allow_inf_nan=False):
+    metric: str
+    target: float | None
+    maximize: bool
+    tolerance: float
+    baseline: float | None
+    absolute: bool
+
+
+class _StoredBound(BaseModel, extra="allow", allow_inf_nan=False):
+    name: str
+    limit: float | None
+    exact: bool
+    lower_bound: _BoundedRank | None
+    constructed_rank: _BoundedRank | None
+    all_inputs_bound: _BoundedRank | None = None
+
+
+class _MappingsOfRun(BaseModel):
+    """`Run` gives these to users as plain dictionaries."""
+
+    settings: _KeysThatAreRead
+    criterion: _StoredCriterion | None
+    bound: _StoredBound | None

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from minrank.config.catalog import Settings
 from minrank.config.run_settings import identifying
 from minrank.store.files import DamagedFile
-from minrank.store.out import OutFolder, baselines_folder, read_fits
+from minrank.store.out import HOW_TO_REPAIR, OutFolder, baselines_folder, read_fits
 from minrank.store.run import Run, Scores
 from minrank.verdicts.comparison import Comparison, Frontier, frontiers, tuned
 from minrank.verdicts.evidence import Evidence
@@ -40,7 +40,7 @@ class StoredBaselines:
         try:
             fits = read_fits(self.out, largest[0].settings)
         except DamagedFile as error:
-            self.damaged.append(f"{error} Run its command again, with the same out, to mend it.")
+            self.damaged.append(f"{error} {HOW_TO_REPAIR}")
         controls = list(evidence.controls) or self._controls_of(largest)
         scores = dict(evidence.scores) | self._scores([r for r in controls if self._holds(r)])
         return replace(evidence, fits=fits or {}, controls=controls, scores=scores)

@@ -11,13 +11,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import TypeAdapter
-
 from minrank.config.catalog import Settings
 from minrank.errors import counted
 from minrank.render.page import Page
 from minrank.render.results import Exhibits, ListedRun, Listing, Progress, Results, State
-from minrank.store.files import DamagedFile, csv_text, json_text, read_json, write_json
+from minrank.store.files import DamagedFile, csv_text, json_text, read_as, write_json
 from minrank.store.owned import write_derived
 from minrank.store.provenance import provenance
 from minrank.store.run import Run, RunSoFar, is_faulty
@@ -73,10 +71,7 @@ class SweepResults(Results):
             if self._had_comparison():
                 raise DamagedFile(self.comparison_file, "it is missing")
             return Judging()
-        try:
-            return Judging(TypeAdapter(Comparison).validate_python(read_json(self.comparison_file)))
-        except ValueError as error:
-            raise DamagedFile(self.comparison_file, "a key is wrong") from error
+        return Judging(read_as(Comparison, self.comparison_file))
 
     def read(self) -> Sweep:
         baselines = StoredBaselines(self.folder)
@@ -229,7 +224,7 @@ class SweepResults(Results):
 
 
 def _latest(run: RunSoFar) -> dict[str, Any]:
-    return next(reversed(run.sound_history()), {})
+    return next(reversed(run.intact_history()), {})
 
 
 def _listed(run: RunSoFar, cells: dict[str, Any]) -> ListedRun:
