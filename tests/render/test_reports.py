@@ -11,7 +11,7 @@ from helpers import QUICK, attention_data, rows, sweep
 
 import minrank
 from minrank.render import vega
-from minrank.store.files import csv_text
+from minrank.store.files import FORMAT, csv_text
 from minrank.verdicts.evidence import Evidence
 from minrank.verdicts.judge import judge
 
@@ -134,7 +134,7 @@ def test_a_formula_stays_text_and_a_negative_number_stays_a_number():
         csv_text([{"name": "=1+1", "value": -2.5, "missing": float("nan")}])
     )
     assert rows(".", "table.csv") == [
-        {"name": "'=1+1", "value": "-2.5", "missing": "", "format": "2"}
+        {"name": "'=1+1", "value": "-2.5", "missing": "", "format": str(FORMAT)}
     ]
 
 
