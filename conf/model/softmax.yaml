@@ -7,7 +7,7 @@ blocks: null  # true gives each layer residuals, LayerNorm and a feed-forward ne
 attention: null  # false lets each token attend only to itself
 dropout: 0.0  # on the encoded inputs, and on what each layer adds to them
 width: null  # embed the inputs in this many dimensions
-positions: null  # none, one_hot or learned; true picks one that suits the inputs
+positions: null  # none, one_hot or learned
 readout: null  # none, linear, query (affine, with coefficients from the query) or mlp
 conv: null  # the length of a short causal convolution before attention, or 0
 fixed_values: false  # true holds V at the identity

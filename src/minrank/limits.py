@@ -67,7 +67,10 @@ def require_memory(needed: int, available: int, what: str, fix: str) -> None:
 
 @contextmanager
 def importing_libraries() -> Iterator[None]:
-    """Keep the garbage collector off the million lasting objects that torch, Lightning and W&B make."""
+    """Keep the garbage collector off the lasting objects that torch, Lightning and W&B make.
+
+    Scanning them even once takes about 0.4 s, which shows in a small sweep.
+    """
     if "torch" in sys.modules or not gc.isenabled():
         yield
         return

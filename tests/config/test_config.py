@@ -6,7 +6,7 @@ import unusual
 from helpers import QUICK, ROOT, attention_data, rows, summary, sweep
 
 import minrank
-from minrank.config.catalog import GROUPS, LAUNCHER, choices, read_choice, section
+from minrank.config.catalog import GROUPS, LAUNCHER, choices, override_key, read_choice, section
 from minrank.config.compose import compose_points
 from minrank.config.schema import locate
 from minrank.constructors import parameters
@@ -72,7 +72,18 @@ def test_bad_input_gets_one_line_and_writes_nothing(cli, arguments):
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [("trian", "Did you mean train?"), ("report", "one folder"), ("report .", "no minrank.json")],
+    [
+        ("trian", "Did you mean train?"),
+        ("report", "one folder"),
+        ("report .", "no minrank.json"),
+        ("report out=results", "minrank report DIR"),
+        ("report . export=pdf,eps", "'pdf', 'svg'"),
+        ("predict model=softmax", "Choose among mixer"),
+        ("predict model.causal=true", "Did you mean causal?"),
+        ("predict experiment=estimation", "+experiment=estimation"),
+        ("certify bits=8,16", "whole number"),
+        ("find find.seedz=2", "Did you mean find.seeds?"),
+    ],
 )
 def test_bad_commands(cli, arguments, cause):
     code, _, err = cli(*arguments.split())
@@ -138,7 +149,7 @@ def test_every_config_composes_and_passes_the_schema(group, name):
             for large in ("zoology", "mad_recall", "mad_copy", "deltaproduct")
         },
     }
-    arguments = [f"{group}={name}", *partners.get(f"{group}={name}", [])]
+    arguments = [f"{override_key(group)}={name}", *partners.get(f"{group}={name}", [])]
     request = Request.of(compose_points(arguments, False, [ROOT / "slurm/presets"]))
     assert plan(request.points, 2**33)
 

@@ -118,8 +118,8 @@ def test_hydras_grammar_and_resolvers():
     assert points("+size=6", "rank=${size}", "task.dim=${size}")[0]["task.dim"] == 6
 
 
-def test_spellings_that_need_no_plus_still_work():
-    (point,) = points("experiment=retrieval_elu", "+model=kernel", "+rank=3", "hydra.mode=RUN")
+def test_only_an_experiment_needs_its_plus():
+    (point,) = points("+experiment=retrieval_elu", "+model=kernel", "+rank=3", "hydra.mode=RUN")
     assert (point["task"], point["rank"]) == ("retrieval", 3)
     assert points("optimizer.amsgrad=true", "~seq_len")[0]["optimizer.amsgrad"] is True
     several = points("-m", "+experiment=linear,threshold")
@@ -202,6 +202,8 @@ def test_a_yml_file_is_to_be_renamed(cli):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
+        ("experiment=linear", "+experiment=linear"),
+        ("-m experiment=linear,threshold", "+experiment="),
         ("+experiment=linear +experiment=threshold", "experiment"),
         ("-m rank=range(1,5,0)", "range(1,5,0)"),
         ("-m optimizer.lr=range(0.1,0.5,0)", "range(0.1,0.5,0)"),

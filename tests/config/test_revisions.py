@@ -60,6 +60,18 @@ def test_a_revision_cannot_be_given(cli, key):
     assert code != 0 and key in error
 
 
+class Versioned(minrank.Teacher):
+    def __init__(self, *, revision: str = "first", **options):
+        super().__init__(**options)
+
+
+def test_a_users_argument_named_revision_supersedes_nothing():
+    for revision in ("first", "second"):
+        settings = {"task.revision": revision, "trainer.max_steps": 1}
+        minrank.train(task=Versioned, rank=1, settings=settings, out="out", logger="csv")
+    assert len(minrank.load_sweep("out").runs) == 2
+
+
 def test_only_corrected_training_has_a_revision_and_it_splits_no_tuning(cli):
     key = "trainer.accumulate_grad_batches"
     assert cli("train", "-m", f"{key}=1,2", f"tune={key}", *QUICK)[0] == 0

@@ -1,7 +1,5 @@
 """The frame around mixers: their sizes, their keys, and what a run records of them."""
 
-import hashlib
-import json
 import shutil
 from pathlib import Path
 
@@ -12,7 +10,6 @@ from hydra import compose, initialize
 from torch import nn
 
 import minrank
-from minrank.config.run_settings import ADDED_KEYS
 
 VECTORS = minrank.Signature(seq_len=5, input_size=6, output_size=4)
 
@@ -29,11 +26,6 @@ class Mean(minrank.Mixer):
 
     def state_size(self):
         return self.shape.outputs
-
-
-class OwnDropout(minrank.SoftmaxAttention):
-    def __init__(self, *, dropout: float = 0.0, **options):
-        super().__init__(**options)
 
 
 def test_narrow_values_match_their_definition():
@@ -117,16 +109,6 @@ def test_dropout_acts_in_training_alone():
     assert plain.history()[0]["loss"] == dropped.history()[0]["loss"]
     assert plain.loss != dropped.loss
     assert "dropout needs random draws" in Path("out/sweep.log").read_text()
-
-
-def test_a_users_own_dropout_key_keeps_its_released_id():
-    (run,) = sweep(steps=1, rank=1, model=OwnDropout).runs
-    unhashed = ("trainer.accelerator", "trainer.checkpoint_seconds")
-    released = {k: v for k, v in run.settings.items() if v is not None and k not in unhashed}
-    released = {k: v for k, v in released.items() if k == "model.dropout" or k not in ADDED_KEYS}
-    assert (
-        run.run_id == hashlib.sha256(json.dumps(released, sort_keys=True).encode()).hexdigest()[:16]
-    )
 
 
 def test_keys_that_follow_from_the_model_are_not_swept():

@@ -47,7 +47,7 @@ def run(arguments: Sequence[str] | None = None) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
-    # Importing torch makes a million objects that live on. Scanning them again and again as they
+    # Importing torch makes half a million objects that live on. Scanning them again and again as they
     # come, and once more at exit, takes over a second.
     gc.set_threshold(100_000)
     code = main(sys.argv[1:] if arguments is None else arguments)

@@ -2,6 +2,9 @@
 
 This does what `@hydra.main` does, in two halves. Between them the command checks its whole sweep,
 so that Hydra makes no folder for one that could not work.
+
+Hydra's basic sweeper is replaced, since it would compose each job twice, at 50 ms a time, and could
+not hand many jobs to one stack. That takes private parts of Hydra, whose version is bounded.
 """
 
 import argparse
@@ -20,10 +23,11 @@ from omegaconf import DictConfig, OmegaConf
 
 from minrank.config.arguments import Flags
 from minrank.config.catalog import CALLBACKS, GROUPS, PLUGIN, Settings
-from minrank.config.compose import Composer, Primary, import_from, refuse_unknown_keys
+from minrank.config.compose import Composer, Primary, import_from
 from minrank.config.hosting import Host, Work
 from minrank.config.jobs import Composed, Job, hydra_state, require_plugin
 from minrank.config.loader import raw
+from minrank.config.schema import refuse_unknown_keys
 from minrank.errors import MinrankError, naming
 
 _PLUGINS = "hydra_plugins.minrank_plugins"

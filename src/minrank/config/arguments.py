@@ -1,9 +1,10 @@
-"""Reads a command line: its flags, and `key=value` arguments in Hydra's grammar."""
+"""Reads a command line: its flags, its `key=value` arguments in Hydra's grammar, and their grid."""
 
 import argparse
 import itertools
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,8 +14,9 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString, Valu
 from hydra.errors import HydraException
 
 from minrank.config.catalog import CALLBACKS, CONF, Settings, choices, override_key, prefix
-from minrank.config.schema import Checked, from_keys, show
+from minrank.config.schema import Checked, check_value, from_keys, show
 from minrank.errors import MinrankError, first_line
+from minrank.limits import Count, Seed
 
 _LISTED_FIRST = ("default", "block", "kernel")
 """A key is listed once, so the choices whose keys others inherit come first."""
@@ -107,9 +109,6 @@ def _keys(file: Path, start: str) -> list[str]:
 
 MOST_RUNS = 100_000
 
-Axes = dict[str, list[Any]]
-"""The values of each key: one, or several to sweep."""
-
 # Hydra's grammar has no accents or `=` in bare text, and would read the folder 007 as a number.
 _ONE_TEXT = (
     "out",
@@ -175,6 +174,37 @@ def expand(override: Override, parser: OverridesParser) -> list[Override]:
         ) from error
     check_count(len(texts))
     return [with_value(override, text, parser) for text in texts]
+
+
+def combinations(axes: Iterable[tuple[str, list[Any]]], sweeping: bool) -> list[tuple[Any, ...]]:
+    """Expand a grid. Each key has Python values, or an override for each value.
+
+    >>> combinations({"rank": [1, 2], "seed": [0]}.items(), sweeping=True)
+    [(1, 0), (2, 0)]
+    """
+    axes = list(axes)
+    for key, values in axes:
+        _check_axis(key, [v.value() if isinstance(v, Override) else v for v in values], sweeping)
+    check_count(math.prod(len(values) for _, values in axes))
+    return list(itertools.product(*(values for _, values in axes)))
+
+
+def _check_axis(key: str, values: list[Any], sweeping: bool) -> None:
+    require_values(key, values)
+    if len(values) > 1 and not sweeping:
+        listed = ",".join(map(show, values[:8]))
+        raise MinrankError(f"{key}={listed} is a list of values. Add -m to sweep over it.")
+    if len(values) > 1 and key.startswith("hydra"):
+        raise MinrankError(f"{key} is one for a whole sweep. Give it a single value.")
+    # These are checked again with the rest of the run, but only after torch's slow import.
+    for value in values if key in ("rank", "seed") else []:
+        if value is not None and "${" not in str(value):
+            check_value(key, value, Count if key == "rank" else Seed)
+
+
+def require_values(key: str, values: list[Any]) -> None:
+    if not values:
+        raise MinrankError(f"{key} has no values to sweep. A range(a,b) stops before b.")
 
 
 def check_count(runs: int) -> None:

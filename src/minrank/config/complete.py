@@ -1,6 +1,5 @@
 """Checks requested settings against the chosen classes, and fills in what was left out."""
 
-import inspect
 import json
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
@@ -15,7 +14,6 @@ from minrank.config.catalog import Settings, flatten, section
 from minrank.config.names import with_public_names
 from minrank.config.own_code import code_of, source_hash
 from minrank.config.run_settings import (
-    ADDED_KEYS,
     CODE,
     CODE_GROUPS,
     DERIVED,
@@ -103,9 +101,6 @@ def draft(point: Point, hashes: Hashes) -> RunSettings:
         trainer=trainer,
         trainer_revision=_trainer_revision(trainer),
         callbacks_code=code_of({"trainer.callbacks": trainer.callbacks}, "trainer"),
-        users_keys=frozenset(
-            key for key in (*ADDED_KEYS, "task.revision") if _is_users_own(point, key)
-        ),
     )
 
 
@@ -207,15 +202,6 @@ def _trainer_revision(trainer: TrainerSettings) -> str | None:
         ),
     }
     return "+".join(name for name, applies in corrected.items() if applies) or None
-
-
-def _is_users_own(point: Point, key: str) -> bool:
-    group, _, name = key.partition(".")
-    return group in ("model", "task", "optimizer") and any(
-        name in inspect.signature(vars(cls)["__init__"]).parameters
-        for cls in locate(group, point[f"{group}._target_"]).__mro__
-        if "__init__" in vars(cls) and not cls.__module__.startswith("minrank.")
-    )
 
 
 def refuse_unread_keys(points: Iterable[Point], runs: Collection[Settings]) -> None:

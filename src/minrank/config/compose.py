@@ -4,11 +4,9 @@ Composing every run of a sweep would take as long as training it. So Hydra compo
 combination of config groups, and overrides that only replace one number or word are laid over that.
 """
 
-import itertools
-import math
 import re
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +17,15 @@ from hydra.core.utils import setup_globals
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from minrank.config.arguments import Axes, as_text, check_count, expand, read_overrides, with_value
+from minrank.config.arguments import (
+    as_text,
+    check_count,
+    combinations,
+    expand,
+    read_overrides,
+    require_values,
+    with_value,
+)
 from minrank.config.catalog import (
     CALLBACKS,
     GROUPS,
@@ -36,11 +42,10 @@ from minrank.config.catalog import (
 from minrank.config.jobs import Composed, Job, PluginLauncher
 from minrank.config.loader import ConfigLoader
 from minrank.config.names import built_in_choice
-from minrank.config.run_settings import CODE, SHA, users_configs
-from minrank.config.schema import check_value, show, unread_key
+from minrank.config.run_settings import users_configs
+from minrank.config.schema import refuse_unknown_keys
 from minrank.constructors import mixer_name, name_of
 from minrank.errors import MinrankError
-from minrank.limits import Count, Seed
 
 _CHOICES = (*GROUPS, CALLBACKS, "experiment")
 # Of Hydra's own values, only these are the same in every job that shares its choices.
@@ -99,26 +104,24 @@ class Composer:
         self._composed: dict[tuple[str, ...], Composed] = {}
         self._is_group: dict[str, bool] = {}
 
-    def points(self, given: Axes, multirun: bool) -> list[Settings]:
+    def points(self, given: Mapping[str, list[Any]], multirun: bool) -> list[Settings]:
         """Return every combination of Python values, laid over the configs that they choose."""
         _refuse_job_keys(list(given))
-        check_sizes(given, multirun)
         _refuse_namesakes(given)
         points: list[Settings] = []
         bases: dict[tuple[str, ...], list[Job]] = {}
         jobs: list[Job] = []
-        for values in itertools.product(*given.values()):
+        for values in combinations(given.items(), multirun):
             chosen = {key: _named(key, value) for key, value in zip(given, values, strict=True)}
             if (lines := tuple(_choosing_lines(chosen))) not in bases:
-                for override in self.parser.parse_overrides([*lines]):
+                choosing = self.parser.parse_overrides([*lines])
+                for override in choosing:
                     _refuse_merged_choices(override)
                 self.first = self.compose(lines)
                 _refuse_job_features(self.first)
                 # An experiment's own grid applies to the keys that the call leaves open.
                 swept = [o for o in self.read(self.first.swept) if o.key_or_group not in given]
-                bases[lines] = self._grid(
-                    [*self.parser.parse_overrides([*lines]), *swept], multirun
-                )
+                bases[lines] = self._grid([*choosing, *swept], multirun)
             for base in bases[lines]:
                 points.append(point := _with_python_values(dict(base.point), chosen))
                 if PLUGIN in point:
@@ -133,7 +136,7 @@ class Composer:
         """Parse a command line. Of two overrides for one key the later holds, as in Hydra's sweeps."""
         kept: dict[object, Override] = {}
         for place, override in enumerate(read_overrides(arguments, self.parser)):
-            override = self._respelled(override)
+            override = self._without_plus(override)
             if not self._chooses(override):
                 kept[override.key_or_group, override.package] = override
             else:
@@ -146,7 +149,7 @@ class Composer:
         experiments = [o for o in overrides if o.key_or_group == "experiment"]
         others = [o for o in overrides if o.key_or_group != "experiment"]
         jobs: list[Job] = []
-        for chosen in itertools.product(*(self._values(o) for o in experiments)):
+        for chosen in combinations(self._axes(experiments), sweeping=True):
             composed = self._base([*chosen, *self.first_values(others)])[0]
             if not jobs:
                 self.first = composed
@@ -217,11 +220,13 @@ class Composer:
         self, overrides: Sequence[Override], sweeping: bool, first_number: int = 0
     ) -> list[Job]:
         is_tuning = sweeping and not self.first.has_basic_sweeper
-        axes = [self._values(override, sample=is_tuning) for override in overrides]
-        named = zip(overrides, axes, strict=True)
-        check_sizes({o.key_or_group: [v.value() for v in values] for o, values in named}, sweeping)
-        combinations = enumerate(itertools.product(*axes), start=first_number)
-        return [self.job(values, number) for number, values in combinations]
+        grid = combinations(self._axes(overrides, sample=is_tuning), sweeping)
+        return [self.job(values, number) for number, values in enumerate(grid, first_number)]
+
+    def _axes(
+        self, overrides: Sequence[Override], *, sample: bool = False
+    ) -> list[tuple[str, list[Override]]]:
+        return [(o.key_or_group, self._values(o, sample=sample)) for o in overrides]
 
     def _values(self, override: Override, *, sample: bool = False) -> list[Override]:
         """Return an override for each swept value, or as a `sample`, for two of them."""
@@ -232,8 +237,7 @@ class Composer:
             texts = [str(round(value) if whole else value) for value in inside]
             return [with_value(override, text, self.parser) for text in texts]
         values = expand(override, self.parser)
-        if not values:
-            check_sizes({override.key_or_group: values}, sweeping=True)
+        require_values(override.key_or_group, values)
         if self._chooses(override):
             # Hydra would read the experiment 007 as a number.
             values = [
@@ -244,14 +248,11 @@ class Composer:
             ]
         return [values[0], values[-1]] if sample and len(values) > 1 else values
 
-    def _respelled(self, override: Override) -> Override:
-        """conf/config.yaml chooses from every group but `experiment`, so only that needs a `+`."""
-        key = override.key_or_group
-        is_ours = key in _CHOICES and not override.package and self.primary == Primary()
-        if is_ours and not override.is_delete() and self._chooses(override):
-            text = str(override.input_line).partition("=")[2]
-            if override.get_key_element() != override_key(key):
-                return self.parser.parse_overrides([f"{override_key(key)}={text}"])[0]
+    def _without_plus(self, override: Override) -> Override:
+        """Like a key, a group that conf/config.yaml has chosen from means the same with a `+`."""
+        is_ours = override.key_or_group in (*GROUPS, CALLBACKS) and self.primary == Primary()
+        if is_ours and not override.package and self._chooses(override):
+            return self.parser.parse_overrides([str(override.input_line).lstrip("+")])[0]
         return override
 
     def _chooses(self, override: Override) -> bool:
@@ -337,7 +338,7 @@ def _refuse_merged_choices(override: Override) -> None:
         )
 
 
-def _refuse_namesakes(given: Axes) -> None:
+def _refuse_namesakes(given: Mapping[str, list[Any]]) -> None:
     """A run stores the name of its class, and finds the class by it."""
     named: dict[str, type] = {}
     for key, values in given.items():
@@ -409,39 +410,3 @@ def _refuse_job_keys(keys: Sequence[str]) -> None:
 def _refuse_job_features(composed: Composed) -> None:
     """The same keys, set in a file."""
     _refuse_job_keys([key for key, value in composed.job_features.items() if value])
-
-
-def refuse_unknown_keys(points: Iterable[Settings], allowed: Collection[str] = ()) -> None:
-    """Raise for a key that no class of these points can take, as far as conf/ tells."""
-    keys: dict[str, None] = {}
-    open_groups = {"optimizer", "hydra"}
-    for point in points:
-        keys |= dict.fromkeys(point)
-        open_groups |= {group for group in ("model", "task", "logger") if _is_users(point, group)}
-    for key in keys:
-        if key in known_keys() or key in allowed or key.endswith(("._target_", SHA, CODE)):
-            continue
-        if key.partition(".")[0] not in open_groups:
-            raise unread_key(key, "", ())
-
-
-def _is_users(point: Settings, group: str) -> bool:
-    """A hybrid also takes the keys of the mixers that it names."""
-    target = str(point.get(f"{group}._target_"))
-    return not target.startswith("minrank.") or bool(point.get(f"{group}.mixers"))
-
-
-def check_sizes(axes: Mapping[str, Sequence[Any]], sweeping: bool) -> None:
-    for key, values in axes.items():
-        if len(values) > 1 and not sweeping:
-            listed = ",".join(map(show, values[:8]))
-            raise MinrankError(f"{key}={listed} is a list of values. Add -m to sweep over it.")
-        if len(values) > 1 and key.startswith("hydra"):
-            raise MinrankError(f"{key} is one for a whole sweep. Give it a single value.")
-        if not values:
-            raise MinrankError(f"{key} has no values to sweep. A range(a,b) stops before b.")
-    check_count(math.prod(map(len, axes.values())))
-    for key, annotation in (("rank", Count), ("seed", Seed)):
-        for value in axes.get(key, []):
-            if value is not None and "${" not in str(value):
-                check_value(key, value, annotation)

@@ -6,15 +6,16 @@ Some keys are derived, to tell a run from one that other code made of the same s
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import Field
 
 from minrank.config.catalog import Settings, flatten, section
+from minrank.constructors import parameters, resolve
 from minrank.errors import MinrankError
 from minrank.limits import Count, NonNegative, Proportion, Whole
 
@@ -119,8 +120,6 @@ class RunSettings:
     trainer_revision: str | None = None
     """Names the corrections that set this training apart from an earlier release's."""
     callbacks_code: str | None = None
-    users_keys: frozenset[str] = field(default=frozenset(), compare=False)
-    """Added or derived keys that a user's class declares itself, and so are ordinary arguments."""
 
     @classmethod
     def from_flat(cls, settings: Settings) -> "RunSettings":
@@ -164,8 +163,14 @@ class RunSettings:
     @cached_property
     def run_id(self) -> str:
         """A hash of the settings that decide the result."""
-        identity = identifying(self.flat, self.users_keys)
+        identity = identifying(self.flat)
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
+
+    @property
+    def derived_keys(self) -> list[str]:
+        """`DERIVED`, except that a user's task may take an ordinary argument named `revision`."""
+        is_argument = "revision" in parameters(cast(type, resolve(self.task.target)))
+        return [key for key in DERIVED if not (is_argument and key == "task.revision")]
 
     @cached_property
     def task_key(self) -> str:
@@ -196,12 +201,12 @@ def deciding(settings: Settings) -> Settings:
     return {k: v for k, v in settings.items() if k not in _NOT_IN_ID and k + SHA not in settings}
 
 
-def identifying(settings: Settings, users_keys: Collection[str] = ()) -> Settings:
+def identifying(settings: Settings) -> Settings:
     """Return the deciding settings, without the defaults that an earlier release did not store."""
     return {
         key: value
         for key, value in deciding(settings).items()
-        if value is not None and (key in users_keys or value != ADDED_KEYS.get(key))
+        if value is not None and value != ADDED_KEYS.get(key)
     }
 
 

@@ -1,7 +1,7 @@
 """Checks keys against the typed constructor that they are meant for, wherever they were given."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 from os import PathLike, fspath
 from typing import Any, TypeVar, cast, get_args
@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast, get_args
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from minrank.config.catalog import Settings, known_keys, prefix, section
+from minrank.config.run_settings import CODE, SHA
 from minrank.constructors import MISSING, parameters, resolve
 from minrank.errors import MinrankError, did_you_mean, first_line
 
@@ -87,6 +88,26 @@ def build_section(settings: Mapping[str, Any], group: str) -> Any:
     given = {key: value for key, value in settings.items() if key.startswith(prefix(group))}
     cls = locate(group, given.pop(f"{prefix(group)}_target_", None))
     return from_keys(cls, given, group, chosen=f"{group}={settings[group]}")
+
+
+def refuse_unknown_keys(points: Iterable[Settings], allowed: Collection[str] = ()) -> None:
+    """Raise for a key that no class of these points can take, as far as conf/ tells without torch."""
+    keys: dict[str, None] = {}
+    open_groups = {"optimizer", "hydra"}
+    for point in points:
+        keys |= dict.fromkeys(point)
+        open_groups |= {group for group in ("model", "task", "logger") if _is_users(point, group)}
+    for key in keys:
+        if key in known_keys() or key in allowed or key.endswith(("._target_", SHA, CODE)):
+            continue
+        if key.partition(".")[0] not in open_groups:
+            raise unread_key(key, "", ())
+
+
+def _is_users(point: Settings, group: str) -> bool:
+    """A hybrid also takes the keys of the mixers that it names."""
+    target = str(point.get(f"{group}._target_"))
+    return not target.startswith("minrank.") or bool(point.get(f"{group}.mixers"))
 
 
 def unread_key(key: str, reader: str, read: Collection[str]) -> MinrankError:

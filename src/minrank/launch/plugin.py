@@ -10,7 +10,6 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -90,7 +89,7 @@ class _TrainOne:
     """What each job calls. It is sent to every job, so it holds ids and not settings."""
 
     def __init__(self, runs: Sequence[PlannedRun], out: Path, *, stacked: bool) -> None:
-        self.runs = [(run.spec.run_id, run.spec.users_keys, run.model_bytes) for run in runs]
+        self.runs = [(run.spec.run_id, run.model_bytes) for run in runs]
         self.out, self.stacked, self.command = out, stacked, os.getpid()
         self.import_path = [str(Path(entry).absolute()) for entry in sys.path]
         self.emit: Emit = _note
@@ -100,13 +99,13 @@ class _TrainOne:
         # This names the process that started a worker, even if that has since been killed.
         if (parent := multiprocessing.parent_process()) and parent.pid == self.command:
             _end_with(self.command)
-        run_id, users_keys, model_bytes = self.runs[index]
+        run_id, model_bytes = self.runs[index]
         folder = OutFolder(self.out)
         files = folder.run(run_id)
         # A cluster job outlives a killed command, and may still have this run when it is resumed.
         with FileLock(files.path / ".lock"):
             if not files.result.exists():
-                spec = replace(files.read_settings(), users_keys=users_keys)
+                spec = files.read_settings()
                 launcher = Stacked(workers=1) if self.stacked else Basic()
                 launcher.train([PlannedRun(spec, model_bytes, 0)], folder, self.emit)
         result = files.read_result()

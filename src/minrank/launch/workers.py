@@ -166,7 +166,10 @@ def _texts(value: object) -> Iterator[str]:
 
 
 def _a_fork_can_train(device: torch.device) -> bool:
-    """torch cannot tell whether the driver is awake, since any library may have woken it. Trying can."""
+    """torch cannot tell whether the driver is awake, since any library may have woken it. Trying can.
+
+    Never forking would cost each sweep a second import of torch, and a notebook its workers.
+    """
     trial = _fork_this_process(_take_a_step, device)
     try:
         trial.join(_TRIAL_SECONDS)

@@ -19,7 +19,6 @@ from filelock import FileLock, Timeout
 
 from minrank.config.catalog import Settings
 from minrank.config.run_settings import (
-    DERIVED,
     TASK_SIZES,
     Current,
     RunSettings,
@@ -212,8 +211,8 @@ class OutFolder:
         asked = {
             subject(spec.flat, key): spec.flat.get(key)
             for spec in runs
-            for key in DERIVED
-            if (key in spec.flat or key in recorded) and key not in spec.users_keys
+            for key in spec.derived_keys
+            if key in spec.flat or key in recorded
         }
         current = {**before, **{k: v for k, v in asked.items() if v or k in before}}
         if current != before:
