@@ -10,8 +10,7 @@ import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 
 from minrank.config.build import callback_configs, model_class, task_revision
-from minrank.config.catalog import Settings, flatten, section
-from minrank.config.names import with_public_names
+from minrank.config.catalog import Settings, flatten, section, with_public_names
 from minrank.config.own_code import code_of, source_hash
 from minrank.config.run_settings import (
     CODE,

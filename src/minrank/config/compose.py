@@ -32,6 +32,7 @@ from minrank.config.catalog import (
     LAUNCHER,
     PLUGIN,
     Settings,
+    built_in_choice,
     choices,
     flatten,
     known_keys,
@@ -41,7 +42,6 @@ from minrank.config.catalog import (
 )
 from minrank.config.jobs import Composed, Job, PluginLauncher
 from minrank.config.loader import ConfigLoader
-from minrank.config.names import built_in_choice
 from minrank.config.run_settings import users_configs
 from minrank.config.schema import refuse_unknown_keys
 from minrank.constructors import mixer_name, name_of

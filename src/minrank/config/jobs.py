@@ -24,12 +24,12 @@ from minrank.config.catalog import (
     GROUPS,
     LAUNCHER,
     Settings,
+    built_in_choice,
     flatten,
     prefix,
     read_choice,
 )
 from minrank.config.loader import HYDRAS_FOLDERS, ConfigLoader, raw
-from minrank.config.names import built_in_choice
 from minrank.config.schema import unread_key
 from minrank.errors import MinrankError, first_line, naming
 

@@ -34,8 +34,8 @@ from minrank.config.catalog import (
     nest,
     prefix,
     read_choice,
+    with_public_names,
 )
-from minrank.config.names import with_public_names
 from minrank.config.run_settings import users_configs
 from minrank.errors import MinrankError, check_among, first_line
 

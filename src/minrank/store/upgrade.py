@@ -11,8 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from minrank.config.catalog import Settings
-from minrank.config.names import with_public_names
+from minrank.config.catalog import Settings, with_public_names
 from minrank.errors import MinrankError
 
 _FORMAT_2_PARTS = {"second": "validation", "third": "test"}
