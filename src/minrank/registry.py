@@ -38,7 +38,7 @@ COMMANDS = {
     ),
     "audit": Command(
         "minrank.audit.command",
-        "measure the rank of each head of a pretrained model, and what cutting it costs",
+        "measure the rank of each head of a pretrained model, and what truncating it costs",
     ),
     "shrink": Command(
         "minrank.shrink.command",

@@ -16,13 +16,14 @@ from tiny_models import CAUSAL, CONTEXT, ENCODERS, PLANTED, SIZE
 
 import minrank
 from minrank.audit.cut import remove_cut
+from minrank.audit.measure import choose_rank
 from minrank.data.textfile import TextFile
 from minrank.pretrained import attention
 from minrank.pretrained.attention import fit_projections
 from minrank.pretrained.loading import load
-from minrank.pretrained.losses import Loss, choose_cut
+from minrank.pretrained.losses import Loss
 from minrank.pretrained.model import FAMILIES
-from minrank.pretrained.windows import Windows
+from minrank.pretrained.windows import TextWindows
 from minrank.theory.attention import split_attention
 
 
@@ -45,7 +46,7 @@ def audited(tmp_path_factory):
 def windows_of(audit, store, **options):
     audited, tokenizer = load(audit.model["checkpoint"], "cpu", "float32")
     options = {key: audit.settings[key] for key in ("context", "tokens", "seed")} | options
-    return Windows(TextFile.open(Path(audit.text().path)), audited, tokenizer, store, **options)
+    return TextWindows(TextFile.open(Path(audit.text().path)), audited, tokenizer, store, **options)
 
 
 def batch_of(audit, role):
@@ -248,19 +249,27 @@ def test_a_budget_finds_a_rank_that_every_head_has():
     ],
 )
 def test_the_better_of_allotted_and_uniform_is_taken(allotted, uniform, expected):
-    def score(method, rank):
+    def score(method, rank, with_training):
         added = (allotted if method == "allotted" else uniform) / rank
         return Loss(loss=3 + added, increase=added, standard_error=None)
 
-    chosen = choose_cut(score, 64, 0.1)
+    chosen = choose_rank(score, 64, 0.1)
     assert (chosen["method"], chosen["rank"]) == expected
+
+
+def test_a_rare_loss_in_the_training_split_raises_the_rank():
+    def score(method, rank, with_training):
+        limit = (4 if with_training else 2) / rank
+        return Loss(loss=3, increase=1 / rank, standard_error=0.01, upper_limit=limit)
+
+    assert choose_rank(score, 64, 0.1)["rank"] == 40
 
 
 def test_a_choice_that_fails_on_the_test_text_is_not_confirmed(audited, monkeypatch):
     model, audit = audited("gpt2")
     worst = max(audit.truncation, key=lambda row: row["increase"])
     choice = {"method": worst["method"], "rank": worst["rank"]}
-    monkeypatch.setattr("minrank.audit.measure.choose_cut", lambda *_: choice)
+    monkeypatch.setattr("minrank.audit.measure.choose_rank", lambda *_: choice)
     failed = tiny.audit(audit.model["checkpoint"], loss_budget=worst["increase"] / 2)
     assert json.loads(Path("out/summary.json").read_text())["sentence"].startswith("NOT confirmed")
     with pytest.raises(minrank.MinrankError, match="over its budget"):

@@ -61,7 +61,9 @@ def test_texts_stand_side_by_side_and_their_names_stay_text(cli):
     Path(name).write_text(tiny.prose(seed=1), encoding="utf-8")
     code, out, _ = audit(cli, f"text=a.txt,{name}", "ranks=2,4", "loss_budget=0.5")
     assert code == 0
-    assert "do not shrink" in out
+    result, scores, saving, step = out.split("\n\n")[-2].splitlines()
+    assert "the budget of 0.5 nat" in result and "for the original" in scores
+    assert "do not shrink" in saving and "apply_cut(model, 'out', text=" in step
     assert [row["text"] for row in rows(name="heads.csv")] == ["a.txt"] * 8 + [f"'{name}"] * 8
     cuts = rows(name="truncation.csv")
     assert {row["method"] for row in cuts} == {"none", "plain", "whitened", "allotted"}

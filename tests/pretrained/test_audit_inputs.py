@@ -167,6 +167,22 @@ def test_the_weights_of_a_compiled_model_load(audit, old, new):
     assert load("model", "cpu", "float32")[0].digest() == audit.model["sha256"]
 
 
+@pytest.mark.parametrize("step", ["_config", "_language_model"])
+def test_a_bug_of_ours_is_not_blamed_on_the_checkpoint(audit, monkeypatch, step):
+    monkeypatch.setattr(f"minrank.pretrained.loading.{step}", None)
+    with pytest.raises(TypeError):
+        load("model", "cpu", "float32")
+
+
+def test_a_lack_of_memory_is_not_blamed_on_the_checkpoint(audit, monkeypatch):
+    def allocate(*_, **__):
+        raise MemoryError
+
+    monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", allocate)
+    with pytest.raises(minrank.MinrankError, match="ran out of memory"):
+        tiny.audit("model")
+
+
 def test_another_prefix_is_named(audit):
     rename_weights("", "policy.net.")
     with pytest.raises(minrank.MinrankError, match=r"begin with `policy\.net\.`"):

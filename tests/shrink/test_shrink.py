@@ -20,11 +20,11 @@ from minrank.data.textfile import TextFile
 from minrank.pretrained.attention import fit_projections
 from minrank.pretrained.loading import load
 from minrank.pretrained.losses import cache_of
-from minrank.pretrained.windows import Windows
+from minrank.pretrained.windows import TextWindows
 from minrank.shrink import refining
 from minrank.shrink.directions import Activations, best_directions
-from minrank.shrink.refining import KeyCut
-from minrank.shrink.texts import deal_texts
+from minrank.shrink.refining import KeyTruncation
+from minrank.shrink.texts import split_texts
 from minrank.theory.spectra import allot
 
 CUTS = {
@@ -77,10 +77,10 @@ def dealt(checkpoint, text, stack, context=16, tokens=256):
 
     def read(file, context, tokens):
         store = stack.enter_context(TemporaryFile())  # noqa: SIM115
-        return Windows(file, audited, tokenizer, store, context=context, tokens=tokens, seed=0)
+        return TextWindows(file, audited, tokenizer, store, context=context, tokens=tokens, seed=0)
 
     files = {"text": TextFile.open(Path(text))}
-    return deal_texts(files, {}, read, context=context, longest=66, tokens=tokens)
+    return split_texts(files, {}, read, context=context, longest=66, tokens=tokens)
 
 
 def close(a, b):
@@ -196,7 +196,7 @@ def test_no_test_window_is_fitted_chosen_or_distilled_on():
     with ExitStack() as stack:
         texts = dealt(tiny.save(tiny.build("gpt2"), "model"), "a.txt", stack)
         short, long = (numbers(part) for _, part in texts.tests)
-        fit, choose, distil = map(numbers, (texts.fit, texts.choose, texts.distil))
+        fit, choose, distil = map(numbers, (texts.train, texts.validation, texts.distil))
     assert min(map(len, (short, long, fit, choose, distil))) > 5
     assert not (short | long) & (fit | choose | distil)
     assert not choose & (fit | distil)
@@ -311,7 +311,7 @@ def test_refining_keys_lowers_their_error_on_other_windows():
     fitted = fit_projections(*moments, torch.zeros(1, 2, SIZE), units=2)
     joint = torch.cat([k, v], 1).transpose(1, 2).flatten(2)
     windows = [Activations(queries=q[:32], keys=k[:32], joint=joint[:32])]
-    cut = KeyCut(fitted, 0, torch.eye(SIZE).expand(2, -1, -1), windows, torch.device("cpu"))
+    cut = KeyTruncation(fitted, 0, torch.eye(SIZE).expand(2, -1, -1), windows, torch.device("cpu"))
 
     def error(queries, keys):
         scores = q[32:] @ queries[..., :3] @ (k[32:] @ keys[..., :3]).mT

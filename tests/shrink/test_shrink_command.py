@@ -14,7 +14,7 @@ from wandb_server import Server
 import minrank
 from minrank.pretrained.losses import Loss
 from minrank.shrink import distillation, fit, refining
-from minrank.shrink.measure import Scores
+from minrank.shrink.measure import ShrinkScorer
 
 SMALL = ["checkpoint=model", "text=a.txt", "context=16", "tokens=256", "cache=0.5", "curve=[]"]
 SMALL += ["out=out", "logger=csv"]
@@ -53,7 +53,9 @@ def test_the_report_has_losses_baselines_sizes_and_speeds(cli, share, chart):
     Path(name).write_text(tiny.prose(seed=1), encoding="utf-8")
     code, out, _ = shrink(cli, f"test_text={name}", "curve=0.25,0.75", f"share={share}")
     assert code == 0
-    assert "keeps 50% of its cache" in out
+    result, scores, saving, *_, step = out.split("\n\n")[-2].splitlines()
+    assert "keeps 50% of its cache" in result and "plain SVD of keys and values adds" in scores
+    assert "128 bytes a token instead of 256" in saving and "load_pretrained('out/model')" in step
     assert [(row["text"], row["context"]) for row in rows(name="losses.csv")] == [
         (text, context) for text in ("a.txt (held out)", f"'{name}") for context in ("16", "64")
     ]
@@ -105,7 +107,7 @@ def test_another_budget_reuses_the_fit_and_gives_what_a_new_out_would(cli, monke
     shrink(cli)
     shrink(cli, "cache=0.25", "share=head", "out=fresh")
     monkeypatch.setattr(fit, "add_batch", None)
-    monkeypatch.setattr(refining.KeyCut, "costs_by_rank", None)
+    monkeypatch.setattr(refining.KeyTruncation, "costs_by_rank", None)
     assert shrink(cli, "cache=0.25", "share=head")[0] == 0
     assert Path("out", WEIGHTS).read_bytes() == Path("fresh", WEIGHTS).read_bytes()
     assert "already shrunk" in shrink(cli, "cache=0.25", "share=head")[2]
@@ -131,7 +133,7 @@ def test_it_resumes_in_every_stage_and_ends_as_if_left_alone(cli, monkeypatch):
         monkeypatch.setattr(owner, name, counted)
         return calls
 
-    steps = [(fit, "add_batch"), (refining.KeyCut, "refine"), (distillation, "_gradients")]
+    steps = [(fit, "add_batch"), (refining.KeyTruncation, "refine"), (distillation, "_gradients")]
     calls = [interrupt_second_call(*step) for step in steps]
     for _ in steps:
         assert shrink(cli, *arguments)[0] == 130
@@ -160,7 +162,9 @@ def test_damage_is_noticed_and_mended(cli):
 
 
 def test_a_budget_that_nothing_meets_keeps_the_earlier_model(cli, monkeypatch):
-    monkeypatch.setattr(Scores, "of_share", lambda *_: Loss(loss=1, increase=0.1, standard_error=0))
+    monkeypatch.setattr(
+        ShrinkScorer, "of_fraction", lambda *_, **__: Loss(loss=1, increase=0.1, standard_error=0)
+    )
     shrink(cli)
     whole = Path("out", WEIGHTS).read_bytes()
     code, _, err = shrink(cli, "cache=null", "loss_budget=0.01")
@@ -170,11 +174,11 @@ def test_a_budget_that_nothing_meets_keeps_the_earlier_model(cli, monkeypatch):
 
 
 def test_a_budget_must_also_hold_at_the_longer_context(cli, monkeypatch):
-    def made_up(self, share, part):
+    def made_up(self, share, part, elsewhere):
         enough = share >= (0.25 if part.context == 16 else 0.75)
         return Loss(loss=0, increase=0 if enough else 9, standard_error=None)
 
-    monkeypatch.setattr(Scores, "of_share", made_up)
+    monkeypatch.setattr(ShrinkScorer, "of_fraction", made_up)
     assert shrink(cli, "cache=null", "loss_budget=1")[0] == 0
     assert (summary()["cache"], summary()["confirmed"]) == (0.75, True)
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from minrank.pretrained.loading import quietly
-from minrank.pretrained.model import AuditedModel
+from minrank.pretrained.model import LoadedModel
 from minrank.shrink.layers import fold_latent, load_pretrained, save_shrunk, swapped
 
 IDS = torch.randint(4, 260, (2, 24), generator=torch.Generator().manual_seed(0))
@@ -31,7 +31,7 @@ def no_gradients():
 
 def whole(original):
     """Shrink by layer with nothing cut, and read the model back."""
-    audited = AuditedModel.of(original, "model")
+    audited = LoadedModel.of(original, "model")
     same = torch.eye(2 * audited.key_heads * audited.head_size, dtype=torch.float64)
     layers = [fold_latent(audited, index, same, same, 0 * same[0]) for index in range(2)]
     with swapped(audited, layers):

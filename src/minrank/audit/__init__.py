@@ -1,1 +1,1 @@
-"""`minrank audit`: the ranks of a pretrained model's heads, and what cutting them costs."""
+"""`minrank audit`: the ranks of a pretrained model's heads, and what truncating them costs."""

@@ -1,7 +1,7 @@
 """minrank audit checkpoint=NAME_OR_DIR text=FILE [key=value ...]
 
-Measure the ranks of every head of a pretrained model on your text, and the held-out loss when
-heads are cut. Writes heads.csv, truncation.csv, summary.json, report.html and the projections.
+Measure the ranks of every head of a pretrained model on your text, and the test loss when the
+heads are truncated. Writes heads.csv, truncation.csv, summary.json, report.html and the projections.
 
 keys:
   checkpoint        a folder, or a name on the Hugging Face hub: GPT-2, OPT, GPT-NeoX, Llama,
@@ -9,14 +9,14 @@ keys:
   text              a text or JSON Lines file, or several to compare: a.txt,b.txt
   encoding=null     such as cp1251; null tells UTF-8, UTF-16, UTF-32 and Windows-1252 apart
   text_field=null   the field of JSON Lines that holds the text; null takes `text`
-  ranks=null        the ranks to cut to, as [16,32]; null takes 1/4, 1/2 and 3/4 of the head size
-  loss_budget=null  find the smallest cut that adds at most this many nats, and confirm it
+  ranks=null        the ranks to try, as [16,32]; null takes 1/4, 1/2 and 3/4 of the head size
+  loss_budget=null  find the smallest rank that adds at most this many nats, and confirm it
   share=null        group (a projection for each key head; the default for grouped queries) or head
   context=null      tokens in a window; null takes 256, or what the model allows
   tokens=8192       how many tokens to use, from all over the text; null takes every one
   device=auto       auto, cpu, cuda, cuda:1, mps, ...
   dtype=float32     float32, bfloat16, float16, or auto for the checkpoint's own
-  seed=0            which windows are fitted and tested on, and which tokens are masked
+  seed=0            how the text is split, and which tokens are masked
   out=null          folder for the results; the same one resumes
   logger=wandb      or csv; logger.project, logger.entity and logger.tags are as for train
 
@@ -26,26 +26,10 @@ example:
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from minrank.audit.files import AuditSettings
-from minrank.config.arguments import Flags, key_values
-from minrank.config.catalog import read_choice
-from minrank.config.schema import build_section, from_keys
-from minrank.errors import MinrankError, check_among
-from minrank.limits import Several
-
-
-@dataclass(frozen=True, kw_only=True)
-class PretrainedKeys:
-    """The keys that `audit` and `shrink` share, beside their settings."""
-
-    checkpoint: str = "???"
-    text: Several[str] = ()
-    encoding: str | None = None
-    text_field: str | None = None
-    out: str | None = None
-    logger: str = "wandb"
+from minrank.config.arguments import Flags
+from minrank.pretrained.command import PretrainedKeys, read_arguments
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,15 +44,3 @@ def main(arguments: Sequence[str]) -> int:
 
     audit_model(**keys)
     return 0
-
-
-def read_arguments(arguments: Sequence[str], cls: type[PretrainedKeys]) -> dict[str, Any]:
-    """Return the value of every key, with the logger built of its own."""
-    given = key_values(arguments)
-    for_logger = {key: given.pop(key) for key in list(given) if key.startswith("logger.")}
-    keys = from_keys(cls, given)
-    if not keys.text:
-        raise MinrankError("text is needed. Add text=FILE to the settings.")
-    check_among("logger", keys.logger, ["wandb", "csv"])
-    logger = build_section(read_choice("logger", keys.logger) | for_logger, "logger")
-    return vars(keys) | {"logger": logger}

@@ -1,17 +1,22 @@
-"""The stored form of an audit. Its tables and its page are derived from these files."""
+"""An audit's settings and results, and the folder that stores them. Its reports are derived."""
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from os import PathLike, fspath
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
-
-from pydantic import Field
+from typing import Literal, Self
 
 from minrank.errors import MinrankError, first_line
-from minrank.limits import Count, NonNegative, Seed
+from minrank.limits import Count, NonNegative
+from minrank.pretrained.files import (
+    PretrainedFolder,
+    PretrainedRecord,
+    PretrainedSettings,
+    Row,
+    TensorsByName,
+    write_tensors,
+)
 from minrank.store.files import (
-    FORMAT,
     Checksum,
     DamagedFile,
     blaming,
@@ -21,47 +26,32 @@ from minrank.store.files import (
     read_json,
     read_tensors,
     require_unchanged,
-    write_atomic,
     write_json,
 )
-from minrank.store.out import OutFolder
 from minrank.store.owned import OwnedFiles
 
-Context = Annotated[int, Field(ge=8, le=10**6)]
-Sharing = Literal["group", "head"]
-Precision = Literal["auto", "float32", "bfloat16", "float16"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class AuditSettings:
-    """A null follows from the model, except that null `tokens` means all of the text."""
-
-    ranks: list[Count] | Count | None = None
-    loss_budget: NonNegative | None = None
-    share: Sharing | None = None
-    context: Context | None = None
-    tokens: Count | None = 8192
-    device: str = "auto"
-    dtype: Precision = "float32"
-    seed: Seed = 0
-
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-CutMethod = Literal["none", "plain", "whitened", "allotted"]
-Row = dict[str, Any]
+HeadSharing = Literal["group", "head"]
+AuditMethod = Literal["none", "plain", "whitened", "allotted"]
 
 REALISED_TOKENS = 512
 """A causal model's realised matrices cover at most this much of a window: their cost is cubic."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Findings:
+class AuditSettings(PretrainedSettings):
+    """`audit_model` explains each."""
+
+    ranks: list[Count] | Count | None = None
+    loss_budget: NonNegative | None = None
+    share: HeadSharing | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextFindings:
     """What was measured on one text."""
 
     tokens: dict[str, int]
-    """How many were used to fit, to choose and to test."""
+    """How many are in the training (`fit`), validation (`choose`) and `test` splits."""
     check: dict[str, float]
     """How far the full-rank path was from the model's own output."""
     heads: list[Row]
@@ -70,7 +60,7 @@ class Findings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class AuditedText(Findings):
+class AuditedText(TextFindings):
     id: str
     """A hash of the model, the tokens and the settings. It names the text's files."""
     name: str
@@ -85,15 +75,10 @@ class AuditedText(Findings):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Audit:
-    out: Path
-    model: Row
-    settings: Row
+class Audit(PretrainedRecord):
     texts: list[AuditedText]
     pending: list[str]
     """The names of the texts that have no result yet."""
-    versions: dict[str, str]
-    commit: str | None
 
     @property
     def complete(self) -> bool:
@@ -126,23 +111,23 @@ class Audit:
         return f"Audit(checkpoint={self.model['checkpoint']!r}, texts={names}, out='{self.out}')"
 
 
-class AuditFolder(OutFolder):
+class AuditFolder(PretrainedFolder):
     """audit.json lists the texts. A text is pending until its findings are written, last."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    kind, contents = "audit", ("heads.csv", "truncation.csv", "audit.json")
+
+    def __init__(self, path: Path, follow_links: bool = True) -> None:
+        super().__init__(path, follow_links)
         self.plan = self.path / "audit.json"
         self.heads = self.path / "heads.csv"
         self.truncation = self.path / "truncation.csv"
 
     @classmethod
-    def open(cls, out: Path, follow_links: bool = True) -> "AuditFolder":
-        folder = OutFolder.open(out, follow_links)
-        if (kind := folder.read_manifest()["kind"]) != "audit":
-            raise MinrankError(f"{out} holds a {kind}. Give the out of `minrank audit`.")
+    def open(cls, out: Path, follow_links: bool = True) -> Self:
+        folder = super().open(out, follow_links)
         if (folder.path / "texts").is_dir():
             folder.refuse_links(folder.path / "texts")
-        return cls(out)
+        return folder
 
     def tables(self, audit: Audit) -> dict[Path, str]:
         return {
@@ -163,10 +148,8 @@ class AuditFolder(OutFolder):
     def projections(self, text_id: str) -> Path:
         return self.path / "texts" / f"{text_id}.safetensors"
 
-    def write_text(self, text_id: str, findings: Findings, tensors: "dict[str, Tensor]") -> None:
-        from safetensors.torch import save
-
-        write_atomic(self.projections(text_id), save(tensors, {"format": str(FORMAT)}))
+    def write_text(self, text_id: str, findings: TextFindings, tensors: TensorsByName) -> None:
+        write_tensors(self.projections(text_id), tensors)
         written = {"projections": asdict(checksum_of(self.projections(text_id)))}
         write_json(self.findings(text_id), asdict(findings) | written, sealed=True)
 
@@ -180,9 +163,9 @@ class AuditFolder(OutFolder):
             raise DamagedFile(path, "it is missing")
 
     def read_findings(self, text_id: str) -> Row:
-        return vars(read_as(Findings, self.findings(text_id)))
+        return vars(read_as(TextFindings, self.findings(text_id)))
 
-    def read_projections(self, text_id: str) -> "dict[str, Tensor]":
+    def read_projections(self, text_id: str) -> TensorsByName:
         self.check_projections(text_id)
         return read_tensors(self.projections(text_id), "pt")[0]
 

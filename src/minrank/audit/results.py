@@ -1,29 +1,37 @@
-"""An audit's tables, summary and page, from its stored files."""
+"""An audit's tables, charts, summary, page and W&B run, from its stored files."""
 
+from collections import defaultdict
 from dataclasses import asdict, dataclass
 from itertools import groupby
 from statistics import median
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minrank.audit import wording as words
-from minrank.audit.files import REALISED_TOKENS, Audit, AuditedText, AuditFolder, Row
-from minrank.audit.wording import MATRICES, METHODS, SHARES
+from minrank.audit.files import REALISED_TOKENS, Audit, AuditedText, AuditFolder
 from minrank.config.catalog import Settings
-from minrank.config.schema import show
+from minrank.pretrained.results import (
+    PretrainedResults,
+    Publication,
+    heat_map,
+    loss_curves,
+    loss_span,
+    settings_table,
+    shared_model,
+    title_of,
+)
 from minrank.render.charts import Charts
 from minrank.render.page import Page
-from minrank.render.results import Exhibits, Results
+from minrank.render.results import Exhibits
 from minrank.render.tables import as_table, cell
 from minrank.render.view import Spec
 from minrank.store.files import DamagedFile, blaming, json_text
 from minrank.store.out import OutFolder
 from minrank.store.owned import OwnedFiles, write_derived
 
-if TYPE_CHECKING:
-    from minrank.tracking.uploads import Uploads
+_COLOURS = {"plain": "#9aa3ad", "whitened": "#4c78a8", "allotted": "#e8862a"}
 
 
-class AuditResults(Results):
+class AuditResults(PretrainedResults):
     def __init__(self, folder: OutFolder) -> None:
         super().__init__(folder)
         self.files = AuditFolder.open(folder.path, folder.follow_links)
@@ -71,10 +79,33 @@ class AuditResults(Results):
             stems = [*(chart.key for chart in charts_of(audit)), "added_loss", "median_ranks"]
             return {f"{s}-{t.id}": s + suffixes[t.name] for s in stems for t in audit.texts}
 
-    def uploads(self, mode: str) -> "Uploads":
-        from minrank.audit.uploads import AuditUploads
-
-        return AuditUploads(self.folder, mode)
+    def publication(self) -> Publication | None:
+        audit = self.files.read_audit()
+        if not audit.texts:
+            return None
+        summary, curves, maps = {"verdict": words.headline(audit)}, [], defaultdict(list)
+        for text in audit.texts:
+            suffix = f" ({text.name})" if len(audit.texts) > 1 else ""
+            summary[f"verdict{suffix}"] = words.answer(audit, text)
+            summary[f"loss{suffix}"] = words.original(text)["loss"]
+            for key in ("method", "rank", "increase", "confirmed") if text.budget else ():
+                summary[f"chosen_{key}{suffix}"] = (text.budget or {})[key]
+            curves += [
+                {"rank": row["rank"], "loss": row["loss"], "method": row["method"] + suffix}
+                for row in text.truncation
+            ]
+        # W&B has curves of its own, but no heat map.
+        for chart in charts_of(audit)[len(audit.texts) :]:
+            maps[f"heat_maps/{chart.key}"].append(chart.spec)
+        return Publication(
+            record=audit,
+            identity=[[text.id, text.name] for text in audit.texts],
+            texts={"text": [text.name for text in audit.texts]},
+            tables={"heads": audit.heads, "truncation": audit.truncation},
+            charts=maps,
+            loss_by_rank=curves,
+            summary=summary,
+        )
 
 
 def _suffixes(audit: Audit) -> dict[str, str]:
@@ -105,11 +136,11 @@ def write_audit_reports(folder: AuditFolder) -> Audit:
 def _summary(folder: AuditFolder, audit: Audit, text: AuditedText) -> dict[str, Any]:
     ranks = [f"{name}_{measure}" for name in words.MATRICES for measure in words.MEASURES]
     return {key: value for key, value in asdict(text).items() if key != "heads"} | {
-        "loss": words.uncut(text)["loss"],
+        "loss": words.original(text)["loss"],
         "sentence": words.answer(audit, text),
         "saving": words.saving(audit, text),
         "median_ranks": {key: median(head[key] for head in text.heads) for key in ranks},
-        "mean_shares": words.mean_shares(text),
+        "mean_shares": words.mean_fractions(text),
         "projections": folder.projections(text.id).relative_to(folder.path).as_posix(),
     }
 
@@ -120,78 +151,62 @@ def _page(audit: Audit) -> str:
     # One text's maps flow across the page. Several texts get a row for each kind of map.
     several = len(audit.texts) > 1
     rows = {
-        shares: [
+        fractions: [
             [chart.spec for chart in row]
             for _, row in groupby(
-                (chart for chart in maps if chart.key.endswith("_share") == shares),
+                (chart for chart in maps if chart.key.endswith("_share") == fractions),
                 key=lambda chart: several and chart.key,
             )
         ]
-        for shares in (False, True)
+        for fractions in (False, True)
     }
-    heads, model = audit.heads, words.shared_model(audit.model)
+    heads = audit.heads
     values = dict(
-        title=f"Audit of {model['checkpoint']}",
+        title=f"Audit of {shared_model(audit.model)['checkpoint']}",
         subtitle=words.describe_model(audit),
         audit=audit,
         problems=words.unfinished(audit) + [f"{t.name}: {n}" for t in audit.texts for n in t.notes],
         texts=[
             {
                 "text": text,
-                "answer": words.answer(audit, text),
-                "saving": words.saving(audit, text),
+                "statements": words.statements(audit, text, "."),
                 "rank": str((words.featured(audit, text) or {}).get("rank")),
                 "basis": words.basis(audit, text),
                 "losses": words.loss_table(audit, text),
                 "ranks": words.rank_table(text),
-                "shares": words.shares_sentence(text),
+                "attention": words.attention_sentence(text),
                 "curves": chart.spec,
             }
             for text, chart in zip(audit.texts, charts, strict=False)
         ],
         rank_maps=rows[False],
-        share_maps=rows[True],
-        heads=[list(heads[0]), *([cell(v) for v in row.values()] for row in heads)]
-        if heads
-        else [],
-        settings=[
-            ["key", "value"],
-            *(
-                [key, show(value)]
-                for part in (model, audit.settings, audit.versions, {"commit": audit.commit})
-                for key, value in part.items()
-            ),
-        ],
+        attention_maps=rows[True],
+        heads=[list(heads[0]), *(list(map(cell, row.values())) for row in heads)] if heads else [],
+        settings=settings_table(audit),
     )
     return Page(__package__, "audit.html", values).standalone()
 
 
-SCHEMA = "https://vega.github.io/schema/vega-lite/v6.json"
-_COLOURS = ["#9aa3ad", "#4c78a8", "#e8862a"]
-_MAP_WIDTH, _MAP_HEIGHT, _LARGEST_CELL, _SMALLEST_CELL = 255, 420, 30, 8
-_SMALLEST_NUMBERED = 18
-
-
 @dataclass(frozen=True, kw_only=True)
-class Chart:
+class AuditChart:
     key: str
     """`loss`, or the column of heads.csv that it draws."""
     text: str
     spec: Spec
 
 
-def charts_of(audit: Audit) -> list[Chart]:
+def charts_of(audit: Audit) -> list[AuditChart]:
     """Return the loss curves, then the heat maps. The texts of one kind of chart are adjacent."""
     if not audit.texts:
         return []
-    charts = [Chart(key="loss", text=t.name, spec=_loss_curves(audit, t)) for t in audit.texts]
+    charts = [AuditChart(key="loss", text=t.name, spec=_loss_curves(audit, t)) for t in audit.texts]
     for column, (title, subtitle, top) in _maps(audit).items():
         # The weights do not depend on the text.
         for text in audit.texts[:1] if column.startswith("static") else audit.texts:
             named = len(audit.texts) > 1 and not column.startswith("static")
             heading = title_of(title, [subtitle, text.name] if named else [subtitle])
             spec = heat_map(text.heads, column, top) | {"title": heading}
-            charts.append(Chart(key=column, text=text.name, spec=spec))
+            charts.append(AuditChart(key=column, text=text.name, spec=spec))
     return charts
 
 
@@ -204,138 +219,29 @@ def _maps(audit: Audit) -> dict[str, tuple[str, str, float]]:
     elif ranks := [rank for rank in audit.settings["ranks"] if rank < size]:
         rank = ranks[len(ranks) // 2]
         maps[f"allotted_rank_at_{rank}"] = "Rank allotted", f"for a mean of {rank} of {size}", size
-    for name, label in MATRICES.items():
+    for name, label in words.MATRICES.items():
         top = context if name in ("attention", "content") else size
         offset = ", at offset 0" if name == "static" and audit.model["rotary"] else ""
-        title = "Content attention" if name == "content" else label.capitalize()
+        title = "Rank of the content" if name == "content" else label.capitalize()
         maps[f"{name}_rank_99"] = title, f"99% rank, of {top}{offset}", top
-    for part, meaning in SHARES.items():
-        maps[f"{part}_share"] = f"{part.capitalize()} share, %", meaning, 1
+    for part, meaning in words.DESTINATIONS.items():
+        maps[f"{part}_share"] = f"{part.capitalize()} attention, %", meaning, 1
     return maps
 
 
-def title_of(text: str, subtitle: list[str]) -> dict[str, Any]:
-    return {"text": text, "subtitle": subtitle, "anchor": "start", "limit": 460}
-
-
-def heat_map(rows: list[Row], column: str, top: float) -> Spec:
-    """Draw one column of rows that each have a `layer` and a `head`."""
-    heads, layers = (1 + max(row[key] for row in rows) for key in ("head", "layer"))
-    share = column.endswith("_share")
-    unit = 100 if share else 1
-    width, height = (
-        max(_SMALLEST_CELL, min(_LARGEST_CELL, room // count))
-        for room, count in ((_MAP_WIDTH, heads), (_MAP_HEIGHT, layers))
-    )
-    height = min(height, width)
-    points = [
-        {"layer": h["layer"], "head": h["head"], "value": round(unit * h[column], 2)} for h in rows
-    ]
-    scale = {"domain": [0, unit * top], "scheme": "oranges" if share else "blues"}
-    cells = {
-        "mark": {"type": "rect", "tooltip": True},
-        "encoding": {
-            "color": {
-                "field": "value",
-                "type": "quantitative",
-                "scale": scale,
-                "legend": {"title": None, "gradientThickness": 10, "offset": 6},
-            }
-        },
-    }
-    numbers = {
-        "mark": {"type": "text", "fontSize": 9},
-        "encoding": {
-            "text": {"field": "value", "type": "quantitative", "format": ".0f"},
-            "color": {
-                "condition": {"test": f"datum.value > {0.6 * unit * top}", "value": "white"},
-                "value": "#1c2430",
-            },
-        },
-    }
-    axis = {"labelAngle": 0, "labelOverlap": True, "ticks": False, "domain": False}
-    return {
-        "$schema": SCHEMA,
-        "width": width * heads,
-        "height": height * layers,
-        "data": {"values": points},
-        "encoding": {
-            "x": {"field": "head", "type": "ordinal", "axis": axis},
-            "y": {"field": "layer", "type": "ordinal", "axis": axis},
-        },
-        "layer": [cells, numbers] if width >= _SMALLEST_NUMBERED and height >= 12 else [cells],
-    }
-
-
 def _loss_curves(audit: Audit, text: AuditedText) -> Spec:
-    points = [
-        {
-            "method": METHODS[row["method"]],
-            "rank": row["rank"],
-            "added": row["increase"],
-            "low": row["increase"] - (row["standard_error"] or 0),
-            "high": row["increase"] + (row["standard_error"] or 0),
-            "loss": row["loss"],
-        }
-        for row in text.truncation
-        if row["method"] != "none" and row["increase"] is not None
-    ]
-    # Texts that stand side by side share a scale.
-    added = [
-        (row["increase"] or 0) + side * (row["standard_error"] or 0)
-        for row in audit.truncation
-        for side in (-1, 1)
-    ]
-    added += [text.budget["loss_budget"]] if text.budget else []
+    budget = text.budget["loss_budget"] if text.budget else None
     x = {
         "field": "rank",
-        "type": "quantitative",
         "title": "rank (allotted: the mean over heads)",
         "scale": {"zero": False, "nice": False, "padding": 14},
-        "axis": {"values": sorted({p["rank"] for p in points}), "format": "d"},
+        "axis": {"values": sorted({row["rank"] for row in text.truncation}), "format": "d"},
     }
-    y = {
-        "field": "added",
-        "type": "quantitative",
-        "title": "nats added to the held-out loss",
-        "scale": {"domain": [min(added), max(added)], "nice": False, "padding": 14},
-        "axis": {"format": ".3~g", "tickCount": 6},
-    }
-    colour = {
-        "field": "method",
-        "type": "nominal",
-        "scale": {"domain": list(METHODS.values()), "range": _COLOURS},
-        "legend": {"title": None, "orient": "top-right", "fillColor": "white", "padding": 4},
-    }
-    drawn = {"x": x, "y": y, "color": colour}
-    tips = [{"field": key, "format": ".4~f"} for key in ("rank", "added", "loss")]
-    layers: list[Spec] = [
-        {"mark": "line", "encoding": drawn},
-        {
-            "mark": "rule",
-            "encoding": drawn | {"y": y | {"field": "low"}, "y2": {"field": "high"}},
-        },
-        {
-            "mark": {"type": "circle", "size": 55, "opacity": 1},
-            "encoding": drawn | {"tooltip": tips},
-        },
-    ]
-    subtitle = f"{text.name}; bars: one standard error"
-    if text.budget:
-        subtitle += "; dashed: the budget"
-        layers.append(
-            {
-                "data": {"values": [{"added": text.budget["loss_budget"]}]},
-                "mark": {"type": "rule", "color": "#c0392b", "strokeDash": [5, 4]},
-                "encoding": {"y": y},
-            }
-        )
-    return {
-        "$schema": SCHEMA,
-        "title": title_of("What a cut costs", [subtitle]),
-        "width": 410,
-        "height": 260,
-        "data": {"values": points},
-        "layer": layers,
-        "config": {"axis": {"gridColor": "#eee"}},
-    }
+    # Texts that stand side by side share a scale.
+    scale = {"domain": loss_span(audit.truncation, budget or 0), "nice": False, "padding": 14}
+    y = {"scale": scale, "axis": {"format": ".3~g", "tickCount": 6}}
+    methods = {method: (words.METHODS[method], colour) for method, colour in _COLOURS.items()}
+    title = "What truncation costs"
+    return loss_curves(
+        text.truncation, methods, x=x, y=y, budget=budget, title=title, subtitle=text.name
+    )

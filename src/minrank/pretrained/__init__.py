@@ -1,1 +1,1 @@
-"""Loads and measures pretrained models, for `audit` and `shrink`."""
+"""What `audit` and `shrink` share: loading and measuring a pretrained model, and storing results."""

@@ -1,10 +1,10 @@
-"""The attention that an audit puts into a model: it can be watched, and its heads can be cut.
+"""Projections that truncate a head, and the attention that applies them or lets heads be watched.
 
 transformers hands it queries and keys after biases, norms and rotation, so it serves every family.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,12 +15,17 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from minrank.pretrained.loading import transformers
-from minrank.pretrained.model import AuditedModel
+from minrank.pretrained.model import LoadedModel
 from minrank.theory.spectra import allot, roots, whitened_svd
 
 Covariances = Float[Tensor, "layers heads d d"]
 Ranks = Int[Tensor, "layers units"]
 """A unit is what has one projection: a query head, or a key head with all its queries."""
+ByHead = Float[Tensor, "b heads n d"]
+AttentionWatcher = Callable[[int, ByHead, ByHead, Tensor | None], None]
+"""Takes the layer, its queries (times the scores' scale), its keys and its additive mask."""
+
+_NAME = "minrank"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,14 +72,7 @@ def kernel_spectrum(queries: Covariances, keys: Covariances) -> Float[Tensor, "l
     return torch.linalg.svdvals(roots(queries, 0)[0] @ roots(keys, 0)[0])
 
 
-_NAME = "minrank"
-
-Heads = Float[Tensor, "b heads n d"]
-Watcher = Callable[[int, Heads, Heads, Tensor | None], None]
-"""Takes the layer, its queries (times the scores' scale), its keys and its additive mask."""
-
-
-class LayerCut(nn.Module):
+class LayerTruncation(nn.Module):
     """One layer's projections, padded with zeros to its largest rank."""
 
     queries: Tensor
@@ -101,21 +99,21 @@ class LayerCut(nn.Module):
         }.items():
             self.register_buffer(name, tensor, persistent=False)
 
-    def narrow_queries(self, queries: Heads) -> Heads:
+    def narrow_queries(self, queries: ByHead) -> ByHead:
         grouped = queries.float().unflatten(1, (self.units, -1))
         return (grouped @ self.queries.float()[:, None]).flatten(1, 2).to(queries.dtype)
 
-    def narrow_keys(self, keys: Heads) -> Heads:
+    def narrow_keys(self, keys: ByHead) -> ByHead:
         centred = _repeat(keys, self.units).float() - self.centre
         return (centred @ self.keys.float()).to(keys.dtype)
 
-    def pack(self, keys: Heads) -> Heads:
+    def pack(self, keys: ByHead) -> ByHead:
         """Lay unequal ranks end to end, in a shape that any cache takes: key heads x `width`."""
         flat = self.narrow_keys(keys).transpose(1, 2).flatten(2)[..., self.kept]
         flat = pad(flat, (0, self.key_heads * self.width - len(self.kept)))
         return flat.unflatten(-1, (self.key_heads, -1)).transpose(1, 2)
 
-    def unpack(self, packed: Heads) -> Heads:
+    def unpack(self, packed: ByHead) -> ByHead:
         if self.units == self.key_heads and len(self.kept) == len(self.places):
             return packed
         flat = packed.transpose(1, 2).flatten(2)[..., self.places]
@@ -125,33 +123,33 @@ class LayerCut(nn.Module):
 class _NarrowCache:
     """Stands in for the cache inside one layer, and narrows keys on their way into it."""
 
-    def __init__(self, cache: Any, cut: LayerCut) -> None:
-        self._cache, self._cut = cache, cut
+    def __init__(self, cache: Any, truncation: LayerTruncation) -> None:
+        self._cache, self._truncation = cache, truncation
 
-    def update(self, keys: Heads, values: Heads, *arguments: Any, **options: Any) -> Any:
-        return self._cache.update(self._cut.pack(keys), values, *arguments, **options)
+    def update(self, keys: ByHead, values: ByHead, *arguments: Any, **options: Any) -> Any:
+        return self._cache.update(self._truncation.pack(keys), values, *arguments, **options)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cache, name)
 
 
 def _narrow_the_cache(module: Any, arguments: tuple, options: dict) -> tuple[tuple, dict]:
-    cut, kind = module.minrank_cut, transformers().Cache
+    truncation, kind = module.minrank_truncation, transformers().Cache
     # With a projection for each query head, grouped keys can come out wider than they went in.
-    if cut.width >= cut.size:
+    if truncation.width >= truncation.size:
         return arguments, options
 
     def wrap(value: Any) -> Any:
-        return _NarrowCache(value, cut) if isinstance(value, kind) else value
+        return _NarrowCache(value, truncation) if isinstance(value, kind) else value
 
     return tuple(map(wrap, arguments)), {name: wrap(value) for name, value in options.items()}
 
 
 def _attend(
     module: Any,
-    query: Heads,
-    key: Heads,
-    value: Heads,
+    query: ByHead,
+    key: ByHead,
+    value: ByHead,
     attention_mask: Tensor | None,
     scaling: float | None = None,
     dropout: float = 0.0,
@@ -161,9 +159,13 @@ def _attend(
     mask = None if attention_mask is None else attention_mask[..., : key.shape[-2]]
     if watcher := getattr(module, "minrank_watcher", None):
         watcher(query.float() * scaling, key.float(), mask)
-    if cut := getattr(module, "minrank_cut", None):
-        query = cut.narrow_queries(query)
-        key = cut.unpack(key) if key.shape[-1] < cut.size else cut.narrow_keys(key)
+    if truncation := getattr(module, "minrank_truncation", None):
+        query = truncation.narrow_queries(query)
+        key = (
+            truncation.unpack(key)
+            if key.shape[-1] < truncation.size
+            else truncation.narrow_keys(key)
+        )
     key, value = _repeat(key, query.shape[1]), _repeat(value, query.shape[1])
     # The fused kernels, which never hold all scores, take only keys as wide as the values.
     query, key = (pad(x, (0, value.shape[-1] - x.shape[-1])) for x in (query, key))
@@ -171,7 +173,7 @@ def _attend(
     return mixed.transpose(1, 2).contiguous(), None
 
 
-def _repeat(x: Heads, heads: int) -> Heads:
+def _repeat(x: ByHead, heads: int) -> ByHead:
     return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)
 
 
@@ -188,43 +190,58 @@ def _no_shape() -> None:
     """Make `generate` size a static cache by the first keys that it gets, not by the config."""
 
 
-def install(audited: AuditedModel, fitted: Projections, ranks: Ranks) -> None:
-    restore(audited)
-    _take_over(audited.model)
-    audited.model._get_static_cache_init_shape = _no_shape
-    for index, layer in enumerate(audited.layers):
-        cut = LayerCut(fitted, index, ranks[index], audited.key_heads)
-        layer.minrank_cut = cut.to(next(layer.parameters()).device)
+def install(loaded: LoadedModel, fitted: Projections, ranks: Ranks) -> None:
+    restore(loaded)
+    _take_over(loaded.model)
+    loaded.model._get_static_cache_init_shape = _no_shape
+    for index, layer in enumerate(loaded.layers):
+        truncation = LayerTruncation(fitted, index, ranks[index], loaded.key_heads)
+        layer.minrank_truncation = truncation.to(next(layer.parameters()).device)
         layer.minrank_hook = layer.register_forward_pre_hook(_narrow_the_cache, with_kwargs=True)
 
 
-def restore(audited: AuditedModel) -> None:
+def restore(loaded: LoadedModel) -> None:
     """Give the model its own attention back."""
-    for layer in audited.layers:
-        if hasattr(layer, "minrank_cut"):
+    for layer in loaded.layers:
+        if hasattr(layer, "minrank_truncation"):
             layer.minrank_hook.remove()
-            del layer.minrank_cut, layer.minrank_hook
+            del layer.minrank_truncation, layer.minrank_hook
         vars(layer).pop("minrank_watcher", None)
-    vars(audited.model).pop("_get_static_cache_init_shape", None)
-    if replaced := vars(audited.model).pop("minrank_replaced", None):
-        audited.model.set_attn_implementation(replaced)
+    vars(loaded.model).pop("_get_static_cache_init_shape", None)
+    if replaced := vars(loaded.model).pop("minrank_replaced", None):
+        loaded.model.set_attn_implementation(replaced)
 
 
 @contextmanager
-def cut_to(audited: AuditedModel, fitted: Projections, ranks: Ranks) -> Iterator[None]:
+def truncated(loaded: LoadedModel, fitted: Projections, ranks: Ranks) -> Iterator[Any]:
     try:
-        install(audited, fitted, ranks)
-        yield
+        install(loaded, fitted, ranks)
+        yield loaded.model
     finally:
-        restore(audited)
+        restore(loaded)
 
 
 @contextmanager
-def watched(audited: AuditedModel, watcher: Watcher) -> Iterator[None]:
+def watched(loaded: LoadedModel, watcher: AttentionWatcher) -> Iterator[None]:
     try:
-        _take_over(audited.model)
-        for index, layer in enumerate(audited.layers):
+        _take_over(loaded.model)
+        for index, layer in enumerate(loaded.layers):
             layer.minrank_watcher = partial(watcher, index)
         yield
     finally:
-        restore(audited)
+        restore(loaded)
+
+
+@contextmanager
+def inputs_of(modules: Iterable[Any]) -> Iterator[dict[int, tuple[Tensor, dict[str, Any]]]]:
+    """Keep each module's latest input and keyword arguments, by its index."""
+    inputs: dict[int, tuple[Tensor, dict[str, Any]]] = {}
+
+    def keep(index: int, module: Any, arguments: tuple, options: dict) -> None:
+        inputs[index] = arguments[0] if arguments else options["hidden_states"], options
+
+    with ExitStack() as stack:
+        for index, module in enumerate(modules):
+            hook = module.register_forward_pre_hook(partial(keep, index), with_kwargs=True)
+            stack.callback(hook.remove)
+        yield inputs

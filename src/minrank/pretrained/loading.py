@@ -1,7 +1,8 @@
-"""Loads a checkpoint without running any code of its own."""
+"""Loads a checkpoint without running any code of its own, and imports transformers for that."""
 
 import logging
 import os
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,17 +11,58 @@ from typing import Any
 
 import torch
 
-from minrank.audit.files import Precision
-from minrank.errors import MinrankError, counted, first_line
+from minrank.errors import OUR_BUG, MinrankError, counted, first_line
 from minrank.limits import available_memory, require_memory
-from minrank.pretrained.model import AuditedModel, architecture_of
+from minrank.pretrained.files import Dtype
+from minrank.pretrained.model import LoadedModel, architecture_of
 
 # Before it, GPT-2 does not hand its scale to an attention that replaces its own.
 _OLDEST = (5, 4)
 _INSTALL = "Install it with: pip install 'minrank[audit]' (in a checkout: pip install '.[audit]')"
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_NESTED = ["*/*"]
+_SAFELY = {"trust_remote_code": False, "local_files_only": True}
+_ADAPTER = "adapter_config.json"
+# What torch.compile and DistributedDataParallel put into the names of the weights that they wrap.
+_WRAPPERS = {r"_orig_mod\.": "", r"^module\.": ""}
+# These change what a call returns, or which lengths it takes, and never its logits.
+_PLAIN_CALLS = {
+    "return_dict": True,
+    "output_attentions": False,
+    "output_hidden_states": False,
+    "chunk_size_feed_forward": 0,
+}
+
+Vet = Callable[[LoadedModel], None]
+"""Sees the model without its weights, before those are fetched, and may refuse it."""
+
+
+def load(
+    checkpoint: str, device: str, dtype: Dtype, vet: Vet | None = None
+) -> tuple[LoadedModel, Any]:
+    """Return the model, ready to evaluate, and its tokenizer."""
+    place = find_device(device)
+
+    def inspect(folder: Path) -> None:
+        empty = _without_weights(checkpoint, folder, dtype)
+        if vet:
+            vet(empty)
+        require_room(
+            empty.weight_bytes, place, checkpoint, "Use dtype=bfloat16, or a smaller model."
+        )
+
+    with quietly():
+        folder = _locate(checkpoint, inspect)
+        inspect(folder)
+        model = _model(checkpoint, folder, dtype)
+        notes = _read_generation_config(model, folder)
+        loaded = replace(LoadedModel.of(model.to(place), checkpoint), notes=notes)
+        return loaded, _tokenizer(checkpoint, folder)
 
 
 def transformers() -> Any:
+    """Return the library, which is optional and slow to import."""
     try:
         import transformers as library
     except ImportError as error:
@@ -47,46 +89,33 @@ def quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
-_WEIGHTS = (["model*.safetensors"], ["pytorch_model*.bin"])
-_NESTED = ["*/*"]
-_SAFELY = {"trust_remote_code": False, "local_files_only": True}
-_ADAPTER = "adapter_config.json"
-# What torch.compile and DistributedDataParallel put into the names of the weights that they wrap.
-_WRAPPERS = {r"_orig_mod\.": "", r"^module\.": ""}
-# These change what a call returns, or which lengths it takes, and never its logits.
-_PLAIN_CALLS = {
-    "return_dict": True,
-    "output_attentions": False,
-    "output_hidden_states": False,
-    "chunk_size_feed_forward": 0,
-}
+@contextmanager
+def library_errors(explain: Callable[[Exception], MinrankError]) -> Iterator[None]:
+    """Explain what a library raises over a user's files. Each format fails in its own way.
 
-Vet = Callable[[AuditedModel], None]
-"""Sees the model without its weights, before those are fetched, and may refuse it."""
+    What minrank's own code raises is a bug, and keeps its traceback. Nor is the file to blame for
+    a lack of memory.
+    """
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, MinrankError) or _is_out_of_memory(error):
+            raise
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        # An OSError comes from the disk, whoever made the call.
+        if frame.f_globals.get("__name__", "").startswith("minrank.") and not isinstance(
+            error, OSError
+        ):
+            error.add_note(OUR_BUG)
+            raise
+        raise explain(error) from error
 
 
-def load(
-    checkpoint: str, device: str, dtype: Precision, vet: Vet | None = None
-) -> tuple[AuditedModel, Any]:
-    """Return the model, ready to evaluate, and its tokenizer."""
-    place = find_device(device)
-
-    def inspect(folder: Path) -> None:
-        empty = _without_weights(checkpoint, folder, dtype)
-        if vet:
-            vet(empty)
-        require_room(
-            empty.weight_bytes, place, checkpoint, "Use dtype=bfloat16, or a smaller model."
-        )
-
-    with quietly():
-        folder = _locate(checkpoint, inspect)
-        inspect(folder)
-        model = _model(checkpoint, folder, dtype)
-        notes = _read_generation_config(model, folder)
-        audited = replace(AuditedModel.of(model.to(place), checkpoint), notes=notes)
-        return audited, _tokenizer(checkpoint, folder)
+def failure(
+    what: str, fix: str, kind: type[MinrankError] = MinrankError
+) -> Callable[[Exception], MinrankError]:
+    """Return an explanation for `library_errors` that quotes the library."""
+    return lambda error: kind(f"{what} ({first_line(error)[:200]}). {fix}")
 
 
 def require_room(needed: int, device: torch.device, what: str, fix: str) -> None:
@@ -101,13 +130,17 @@ def naming_memory(checkpoint: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        # torch has no class for a failed allocation on the CPU.
-        known = isinstance(error, torch.OutOfMemoryError | MemoryError)
-        if not known and "can't allocate memory" not in str(error):
+        if not _is_out_of_memory(error):
             raise
         raise MinrankError(
             f"{checkpoint} ran out of memory. Lower context, or use dtype=bfloat16 or another device."
         ) from error
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # torch has no class for a failed allocation on the CPU.
+    known = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return known or "can't allocate memory" in str(error)
 
 
 def _auto_class(checkpoint: str, folder: Path) -> Any:
@@ -123,21 +156,15 @@ def _config(folder: Path) -> Any:
     return config
 
 
-def _without_weights(checkpoint: str, folder: Path, dtype: Precision) -> AuditedModel:
+def _without_weights(checkpoint: str, folder: Path, dtype: Dtype) -> LoadedModel:
     auto = _auto_class(checkpoint, folder)
-    try:
+    what = f"The config.json of {checkpoint} describes no model"
+    with library_errors(failure(what, "Save or download it again.")):
         config = _config(folder)
         with torch.device("meta"):
             model = auto.from_config(config, attn_implementation="eager", trust_remote_code=False)
-    except Exception as error:  # Each family checks its config in its own way.
-        raise MinrankError(
-            f"The config.json of {checkpoint} describes no model ({first_line(error)[:200]}). "
-            "Save or download it again."
-        ) from error
     model = _language_model(model)
-    return AuditedModel.of(
-        model if dtype == "auto" else model.to(getattr(torch, dtype)), checkpoint
-    )
+    return LoadedModel.of(model if dtype == "auto" else model.to(getattr(torch, dtype)), checkpoint)
 
 
 def _language_model(model: Any) -> Any:
@@ -150,11 +177,15 @@ def _language_model(model: Any) -> Any:
     return text
 
 
-def _model(checkpoint: str, folder: Path, dtype: Precision) -> Any:
+def _model(checkpoint: str, folder: Path, dtype: Dtype) -> Any:
     auto = _auto_class(checkpoint, folder)
-    try:
+    fix = (
+        "It needs a whole model.safetensors, or a pytorch_model.bin of tensors alone, to fit its "
+        "config."
+    )
+    with library_errors(failure(f"Cannot load the weights of {checkpoint}", fix)):
         # A config may name a kernel on the hub as its attention, and that would be remote code.
-        model, loaded = auto.from_pretrained(
+        model, info = auto.from_pretrained(
             folder,
             config=_config(folder),
             generation_config=transformers().GenerationConfig(),
@@ -165,13 +196,8 @@ def _model(checkpoint: str, folder: Path, dtype: Precision) -> Any:
             key_mapping=_WRAPPERS,
             **_SAFELY,
         )
-    except Exception as error:  # Each file format fails in its own way.
-        raise MinrankError(
-            f"Cannot load the weights of {checkpoint} ({first_line(error)[:200]}). It needs a "
-            "whole model.safetensors, or a pytorch_model.bin of tensors alone, to fit its config."
-        ) from error
-    if missing := sorted(loaded["missing_keys"]):
-        stray = sorted(loaded["unexpected_keys"])
+    if missing := sorted(info["missing_keys"]):
+        stray = sorted(info["unexpected_keys"])
         if prefixes := {
             s.removesuffix(m) for m in missing[:8] for s in stray if s.endswith(f".{m}")
         }:
@@ -271,7 +297,7 @@ def _cached(name: str) -> Path | None:
 
 def _has_weights(folder: Path) -> bool:
     """Shards are named like model-00001-of-00004.safetensors."""
-    for (pattern,) in _WEIGHTS:
+    for pattern in _WEIGHTS:
         if files := list(folder.glob(pattern)):
             total = files[0].stem.rpartition("-of-")[2]
             return not total.isdecimal() or len(files) >= int(total)
@@ -280,62 +306,69 @@ def _has_weights(folder: Path) -> bool:
 
 def _download(name: str, inspect: Callable[[Path], None] | None) -> Path:
     import huggingface_hub as hub
+
+    with _asking_the_hub(name):
+        try:
+            folder = Path(hub.hf_hub_download(name, "config.json")).parent
+        except hub.errors.RemoteEntryNotFoundError:
+            if hub.file_exists(name, _ADAPTER):
+                raise _unmerged(name) from None
+            raise
+    # An unsupported model is refused before gigabytes are fetched.
+    if inspect:
+        inspect(folder)
+    for weights in _WEIGHTS:
+        patterns = [*_SMALL_FILES, weights]
+        with _asking_the_hub(name):
+            fetched = hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=_NESTED)
+        if _has_weights(Path(fetched)):
+            break
+    return Path(fetched)
+
+
+@contextmanager
+def _asking_the_hub(name: str) -> Iterator[None]:
     from huggingface_hub import errors
+
+    def explain(error: Exception) -> MinrankError:
+        # The hub's HTTP library changes between its releases, so the status is found by its name.
+        answers = (getattr(e, "response", None) for e in (error, error.__cause__))
+        status = next((a.status_code for a in answers if a is not None), None)
+        if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
+            return MinrankError(
+                f"checkpoint={name} is not a folder, and the Hugging Face hub has no such model "
+                "for you. Check the name; a private or gated model needs `hf auth login`."
+            )
+        return MinrankError(
+            f"{name} is not a folder and is not downloaded yet, and the Hugging Face hub cannot "
+            f"be reached ({type(error.__cause__ or error).__name__}). Check the network and "
+            "HF_HUB_OFFLINE, or give a local folder."
+        )
 
     log = logging.getLogger("huggingface_hub")
     level = log.level
     log.setLevel(logging.ERROR)
     try:
-        try:
-            folder = Path(hub.hf_hub_download(name, "config.json")).parent
-        except errors.RemoteEntryNotFoundError:
-            if hub.file_exists(name, _ADAPTER):
-                raise _unmerged(name) from None
-            raise
-        # An unsupported model is refused before gigabytes are fetched.
-        if inspect:
-            inspect(folder)
-        for weights in _WEIGHTS:
-            patterns = [*_SMALL_FILES, *weights]
-            folder = Path(
-                hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=_NESTED)
-            )
-            if _has_weights(folder):
-                break
-        return folder
-    except MinrankError:
-        raise
-    except Exception as error:  # The hub's HTTP library changes between its releases.
-        answers = (getattr(e, "response", None) for e in (error, error.__cause__))
-        status = next((a.status_code for a in answers if a is not None), None)
-        if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
-            raise MinrankError(
-                f"checkpoint={name} is not a folder, and the Hugging Face hub has no such model "
-                "for you. Check the name; a private or gated model needs `hf auth login`."
-            ) from error
-        raise MinrankError(
-            f"{name} is not a folder and is not downloaded yet, and the Hugging Face hub cannot "
-            f"be reached ({type(error.__cause__ or error).__name__}). Check the network and "
-            "HF_HUB_OFFLINE, or give a local folder."
-        ) from error
+        with library_errors(explain):
+            yield
     finally:
         log.setLevel(level)
 
 
 def _tokenizer(checkpoint: str, folder: Path) -> Any:
     fix = "Save the model's tokenizer in the same folder with tokenizer.save_pretrained."
-    try:
-        tokenizer = transformers().AutoTokenizer.from_pretrained(folder, **_SAFELY)
-    except Exception as error:  # The tokenizers library raises bare Exceptions.
+
+    def explain(error: Exception) -> MinrankError:
         if (folder / "tokenizer.model").is_file() and "tiktoken" in str(error):
             # transformers tries tiktoken last, and names only that.
-            raise MinrankError(
+            return MinrankError(
                 f"Cannot read the tokenizer.model of {checkpoint} as SentencePiece. It needs "
                 f"`pip install sentencepiece protobuf`, and a whole file. {fix}"
-            ) from error
-        raise MinrankError(
-            f"Cannot load the tokenizer of {checkpoint} ({first_line(error)[:200]}). {fix}"
-        ) from error
+            )
+        return failure(f"Cannot load the tokenizer of {checkpoint}", fix)(error)
+
+    with library_errors(explain):
+        tokenizer = transformers().AutoTokenizer.from_pretrained(folder, **_SAFELY)
     # With no files, transformers makes an empty tokenizer and does not say so.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
         raise MinrankError(f"{checkpoint} has no tokenizer. {fix}")

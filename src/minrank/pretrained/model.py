@@ -1,4 +1,7 @@
-"""A model under audit, seen as layers of heads."""
+"""The supported architectures, and a model seen as layers of heads.
+
+A new family of models is one entry in `FAMILIES`.
+"""
 
 import hashlib
 from collections.abc import Callable
@@ -13,16 +16,16 @@ from minrank.errors import MinrankError
 
 Affine = tuple[Float[Tensor, "heads d width"], Float[Tensor, "heads d"]]
 """A weight and a bias, by head."""
+WeightReader = Callable[[Any], tuple[Affine, ...]]
 
-
-Maps = Callable[[Any], tuple[Affine, ...]]
+_SAMPLED_WEIGHTS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     attention: str
     """The class name of its self-attention."""
-    weights: Maps
+    weights: WeightReader
     """Returns the maps to queries, keys and (in a causal model) values, before norm and rotation."""
     output: str = "o_proj"
     """The part of a causal model's attention that joins the heads."""
@@ -60,7 +63,7 @@ def _times(affine: Affine, gain: Tensor) -> Affine:
     return weight * gain.detach()[:, None], bias * gain.detach()
 
 
-def _separate(*names: str, size: str) -> Maps:
+def _separate(*names: str, size: str) -> WeightReader:
     def weights(module: Any) -> tuple[Affine, ...]:
         parts = [getattr(module, name) for name in names]
         return tuple(_by_head(part.weight, part.bias, getattr(module, size)) for part in parts)
@@ -148,11 +151,8 @@ def architecture_of(name: str, config: dict[str, Any]) -> Architecture:
     return family
 
 
-_SAMPLED_WEIGHTS = 256
-
-
 @dataclass(frozen=True, kw_only=True)
-class AuditedModel:
+class LoadedModel:
     name: str
     model: Any
     family: Architecture
@@ -165,7 +165,7 @@ class AuditedModel:
     """What a saved copy of it would lack."""
 
     @classmethod
-    def of(cls, model: Any, name: str) -> "AuditedModel":
+    def of(cls, model: Any, name: str) -> "LoadedModel":
         if not hasattr(model, "set_attn_implementation"):
             raise MinrankError(f"Expected a transformers model, and got a {type(model).__name__}.")
         family = architecture_of(name, model.config.to_dict())
@@ -191,17 +191,20 @@ class AuditedModel:
     def weight_bytes(self) -> int:
         return sum(weight.nbytes for weight in self.model.parameters())
 
+    def require_finite(self, *tensors: Tensor) -> None:
+        if not all(tensor.isfinite().all() for tensor in tensors):
+            raise MinrankError(
+                f"{self.name} gives numbers that are not finite. Use dtype=float32, and check "
+                "its weights."
+            )
+
     def weight_moments(self) -> tuple[Float[Tensor, "layers heads d d"], Tensor]:
         """Return W W^T for queries and for keys: their covariances, were the inputs white."""
-        queries: list[Tensor] = []
-        keys: list[Tensor] = []
-        for layer in self.layers:
-            for moments, (weight, _) in zip(
-                (queries, keys), self.family.score_weights(layer), strict=True
-            ):
-                weight = weight.cpu().double()
-                moments.append(weight @ weight.mT)
-        return torch.stack(queries), torch.stack(keys)
+        moments = []
+        for maps in zip(*map(self.family.score_weights, self.layers), strict=True):
+            weights = (weight.cpu().double() for weight, _ in maps)
+            moments.append(torch.stack([weight @ weight.mT for weight in weights]))
+        return moments[0], moments[1]
 
     def sample(self) -> Float[Tensor, "layers k"]:
         """Return a few key weights: enough to know the model again, in any precision."""

@@ -1,4 +1,4 @@
-"""Turns a text into windows of tokens on disk, and deals them to fit, choose and test on."""
+"""Turns a text into windows of tokens on disk, and splits them into training, validation and test."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -12,13 +12,15 @@ from torch import Tensor
 
 from minrank.data.textfile import TextFile
 from minrank.errors import MinrankError, counted
-from minrank.pretrained.model import AuditedModel
+from minrank.pretrained.model import LoadedModel
 
 IGNORED = -100
-MASKED_SHARE = 0.15
-
-_DEAL = ("fit", "choose", "fit", "test")
+MASKED_FRACTION = 0.15
 BATCH_TOKENS = 512
+TRAIN, VALIDATION, TEST = "fit", "choose", "test"
+"""The splits, by the names that they are stored under."""
+
+_DEAL = (TRAIN, VALIDATION, TRAIN, TEST)
 # Generous: tokenizers average 3 to 5.
 _CHARACTERS_PER_TOKEN = 32
 _MOST_UNKNOWN = 0.05
@@ -31,7 +33,7 @@ class TextTooShort(MinrankError):
 
 
 @dataclass(frozen=True)
-class Batch:
+class TokenBatch:
     inputs: Int[Tensor, "b n"]
     labels: Int[Tensor, "b n"]
     """As transformers takes them: not shifted, and IGNORED where nothing is scored."""
@@ -54,13 +56,13 @@ class Repeats:
         return any(hash(run.tobytes()) in self.halves for run in runs)
 
 
-class Windows:
+class TextWindows:
     """Only the windows of one batch are ever in memory. `store` is an empty scratch file."""
 
     def __init__(
         self,
         text: TextFile,
-        audited: AuditedModel,
+        loaded: LoadedModel,
         tokenizer: Any,
         store: IO[bytes],
         *,
@@ -68,14 +70,14 @@ class Windows:
         tokens: int | None,
         seed: int,
     ) -> None:
-        self.text, self.audited, self.tokenizer, self.store = text, audited, tokenizer, store
+        self.text, self.loaded, self.tokenizer, self.store = text, loaded, tokenizer, store
         self.context, self.seed = context, seed
-        self.before, self.after = _special_tokens(tokenizer, audited.family.causal)
+        self.before, self.after = _special_tokens(tokenizer, loaded.family.causal)
         self.body = context - len(self.before) - len(self.after)
         self.notes: list[str] = []
         if not audited.family.causal and tokenizer.mask_token_id is None:
             raise MinrankError(
-                f"The tokenizer of {audited.name} has no mask token, so there is no masked-token "
+                f"The tokenizer of {loaded.name} has no mask token, so there is no masked-token "
                 "loss. Save the model with its own tokenizer."
             )
         wanted = tokens and max(tokens // context, len(_DEAL))
@@ -86,36 +88,36 @@ class Windows:
         if stored < len(_DEAL):
             raise TextTooShort(
                 f"{text.path} is too short: it has {seen:,} tokens without repeats, and "
-                f"context={context} needs {len(_DEAL) * self.body:,} to fit, choose and test on "
-                "separate parts. Give more text, or lower context."
+                f"context={context} needs {len(_DEAL) * self.body:,} for separate training, "
+                "validation and test splits. Give more text, or lower context."
             )
         count = min(stored, wanted or stored)
         self.stored = stored
         self.whole = stride <= 1 and count == stored
         spread = np.arange(count) * stored // count + seed % (stored // count)
-        roles = np.array([_DEAL.index(role) for role in _DEAL])[(np.arange(count) + seed) % 4]
-        self.rows = {role: spread[roles == _DEAL.index(role)].tolist() for role in _DEAL}
+        dealt = np.array([_DEAL.index(split) for split in _DEAL])[(np.arange(count) + seed) % 4]
+        self.rows = {split: spread[dealt == _DEAL.index(split)].tolist() for split in _DEAL}
 
     @property
     def sinks(self) -> tuple[int, ...]:
         """The first token, and an encoder's closing separator."""
         return (0, -1) if self.after else (0,)
 
-    def batches(self, role: str) -> Iterator[Batch]:
-        rows, size = self.rows[role], max(1, BATCH_TOKENS // self.context)
+    def batches(self, split: str) -> Iterator[TokenBatch]:
+        rows, size = self.rows[split], max(1, BATCH_TOKENS // self.context)
         for start in range(0, len(rows), size):
             yield self.batch(rows[start : start + size])
 
-    def batch(self, rows: Sequence[int]) -> Batch:
+    def batch(self, rows: Sequence[int]) -> TokenBatch:
         ids = torch.tensor([[*self.before, *self._read(row).tolist(), *self.after] for row in rows])
         labels = ids.clone()
-        if not self.audited.family.causal:
+        if not self.loaded.family.causal:
             masked = torch.zeros_like(ids, dtype=torch.bool)
             for own, row in zip(masked, rows, strict=True):
                 order = np.random.default_rng([self.seed, row]).permutation(self.body)
-                own[len(self.before) + order[: max(1, round(MASKED_SHARE * self.body))]] = True
+                own[len(self.before) + order[: max(1, round(MASKED_FRACTION * self.body))]] = True
             ids[masked], labels[~masked] = self.tokenizer.mask_token_id, IGNORED
-        return Batch(ids.to(self.audited.model.device), labels.to(self.audited.model.device))
+        return TokenBatch(ids.to(self.loaded.model.device), labels.to(self.loaded.model.device))
 
     def digest(self) -> str:
         digest = hashlib.sha256(repr((self.before, self.after, self.rows)).encode())
@@ -131,7 +133,7 @@ class Windows:
     def _tokenize(self, stride: int) -> tuple[int, int]:
         """Store the windows of one piece in every `stride`. Return their count, and the tokens'."""
         self.store.seek(0)
-        vocabulary = self.audited.model.get_input_embeddings().num_embeddings
+        vocabulary = self.loaded.model.get_input_embeddings().num_embeddings
         stored = seen = unknown = repeats = 0
         earlier = Repeats(self.body)
         ids: list[int] = []
@@ -142,14 +144,14 @@ class Windows:
             new = self.tokenizer(piece, add_special_tokens=False)["input_ids"]
             if max(new, default=0) >= vocabulary:
                 raise MinrankError(
-                    f"The tokenizer of {self.audited.name} gives token {max(new)}, and the model "
+                    f"The tokenizer of {self.loaded.name} gives token {max(new)}, and the model "
                     f"knows {vocabulary}. Save the model with its own tokenizer."
                 )
             seen, unknown = seen + len(new), unknown + new.count(self.tokenizer.unk_token_id)
             ids += new
             whole = len(ids) // self.body * self.body
             for window in np.array(ids[:whole], np.int32).reshape(-1, self.body):
-                # A repeat would be tested after it was fitted on, or count twice in a limit.
+                # A repeat would be in both training and test, or count twice in a limit.
                 if window in earlier:
                     repeats += 1
                 else:

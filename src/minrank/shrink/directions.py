@@ -1,13 +1,13 @@
-"""Which directions of a vector to keep, and how many, when its errors have known costs.
+"""Which directions of a vector to keep, from one pass with gradients over the training split.
 
-For a vector with covariance C, where an error e costs e G e, the best directions come from the SVD
-of G^1/2 C^1/2, and dropping one costs its squared singular value.
+That pass gives how each head's vectors vary, and what an error in its output costs. For a vector
+with covariance C, where an error e costs e G e, the best directions come from the SVD of
+G^1/2 C^1/2, and dropping one costs its squared singular value.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,14 +17,17 @@ from scipy.optimize import isotonic_regression
 from torch import Tensor
 from torch.nn.functional import linear
 
-from minrank.pretrained.attention import Covariances, Heads, watched
-from minrank.pretrained.model import AuditedModel
-from minrank.pretrained.windows import Batch
-from minrank.shrink.texts import Part, fitting_inputs
+from minrank.pretrained.attention import ByHead, Covariances, inputs_of, watched
+from minrank.pretrained.files import TensorsByName
+from minrank.pretrained.model import LoadedModel
+from minrank.pretrained.windows import TokenBatch
+from minrank.shrink.texts import WindowSet, fitting_inputs
 from minrank.theory.spectra import roots
 
-Sums = dict[str, Tensor]
-"""Running totals, as they are stored. `windows` counts what they cover."""
+Blocks = Float[Tensor, "blocks d d"]
+"""The diagonal blocks of a matrix that is zero elsewhere."""
+
+_RIDGE = 1e-6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,8 +50,8 @@ class Statistics:
 class Activations:
     """What one layer's attention got, on some windows."""
 
-    queries: Heads
-    keys: Heads
+    queries: ByHead
+    keys: ByHead
     joint: Float[Tensor, "b n joined"]
     """The keys before rotation, and then the values."""
     mask: Tensor | None = None
@@ -56,7 +59,7 @@ class Activations:
     """The cosines and sines of a rotary model."""
 
     @property
-    def values(self) -> Heads:
+    def values(self) -> ByHead:
         values = self.joint.chunk(2, -1)[1]
         return values.unflatten(-1, (-1, self.keys.shape[-1])).transpose(1, 2)
 
@@ -71,43 +74,34 @@ class Activations:
 
 
 @contextmanager
-def observed(audited: AuditedModel, see: Callable[[int, Activations], None]) -> Iterator[None]:
+def observed(loaded: LoadedModel, see: Callable[[int, Activations], None]) -> Iterator[None]:
     """Call `see` in every layer of every forward pass."""
-    inputs: dict[int, Tensor] = {}
-    angles: dict[int, tuple[Tensor, ...]] = {}
-
-    def keep(layer: int, module: Any, arguments: tuple, options: dict) -> None:
-        inputs[layer] = arguments[0] if arguments else options["hidden_states"]
-        angles[layer] = options.get("position_embeddings") or ()
 
     @torch.no_grad()
-    def watch(layer: int, queries: Heads, keys: Heads, mask: Tensor | None) -> None:
-        module, x = audited.layers[layer], inputs.pop(layer)
+    def watch(layer: int, queries: ByHead, keys: ByHead, mask: Tensor | None) -> None:
+        module, (x, options) = loaded.layers[layer], inputs.pop(layer)
         unrotated, values = (
             linear(x, weight.flatten(0, 1), bias.flatten()).unflatten(-1, bias.shape)
-            for weight, bias in audited.family.weights(module)[1:]
+            for weight, bias in loaded.family.weights(module)[1:]
         )
-        if audited.family.gain:
+        if loaded.family.gain:
             unrotated = module.k_norm(unrotated)
         found = Activations(
             queries=queries.detach(),
             keys=keys.detach(),
-            angles=angles[layer],
+            angles=options.get("position_embeddings") or (),
             mask=None if mask is None else mask[:1] == 0,
             joint=torch.cat([unrotated, values], 2).flatten(2).float(),
         )
         see(layer, found)
 
-    with ExitStack() as stack:
-        for index, layer in enumerate(audited.layers):
-            hook = layer.register_forward_pre_hook(partial(keep, index), with_kwargs=True)
-            stack.callback(hook.remove)
-        stack.enter_context(watched(audited, watch))
+    with inputs_of(loaded.layers) as inputs, watched(loaded, watch):
         yield
 
 
-def add_batch(audited: AuditedModel, batch: Batch, sums: Sums, seed: int) -> None:
-    layers, done = len(audited.layers), int(sums.get("windows", 0))
+def add_batch(loaded: LoadedModel, batch: TokenBatch, sums: TensorsByName, seed: int) -> None:
+    """Add to the running totals, as they are stored. `windows` counts what they cover."""
+    layers, done = len(loaded.layers), int(sums.get("windows", 0))
     outputs: list[Tensor] = []
 
     def add(name: str, layer: int, x: Float[Tensor, "b heads n d"]) -> None:
@@ -133,18 +127,18 @@ def add_batch(audited: AuditedModel, batch: Batch, sums: Sums, seed: int) -> Non
         outputs.append(arguments[0].requires_grad_())
 
     with ExitStack() as stack:
-        for layer in audited.layers:
-            hook = getattr(layer, audited.family.output).register_forward_pre_hook(keep_output)
+        for layer in loaded.layers:
+            hook = getattr(layer, loaded.family.output).register_forward_pre_hook(keep_output)
             stack.callback(hook.remove)
-        stack.enter_context(observed(audited, see))
+        stack.enter_context(observed(loaded, see))
         stack.enter_context(torch.enable_grad())
-        logits = audited.model(**fitting_inputs(audited, batch.inputs, done)).logits
+        logits = loaded.model(**fitting_inputs(loaded, batch.inputs, done)).logits
     draws = np.random.default_rng([seed, done]).random((*batch.inputs.shape, 1), np.float32)
     slope = _slope_of_sampled_loss(logits.detach(), torch.from_numpy(draws).to(logits.device))
     gradients = torch.autograd.grad(logits, outputs, slope)
     for name, tensors in (("outputs", outputs), ("gradients", gradients)):
         for index, x in enumerate(tensors):
-            add(name, index, x.unflatten(-1, (audited.heads, -1)).transpose(1, 2))
+            add(name, index, x.unflatten(-1, (loaded.heads, -1)).transpose(1, 2))
     sums["windows"] = torch.tensor(done + len(batch.inputs))
 
 
@@ -160,7 +154,7 @@ def _slope_of_sampled_loss(logits: Tensor, draws: Tensor) -> Tensor:
     return slope.to(logits.dtype)
 
 
-def statistics_of(sums: Sums, context: int) -> Statistics:
+def statistics_of(sums: TensorsByName, context: int) -> Statistics:
     count = int(sums["windows"]) * context
 
     def moments(name: str, dtype: torch.dtype = torch.float64) -> tuple[Tensor, Tensor]:
@@ -192,27 +186,21 @@ def _outer(x: Tensor) -> Tensor:
 
 @torch.no_grad()
 def store_activations(
-    audited: AuditedModel, part: Part, advance: Callable[[int], object]
+    loaded: LoadedModel, split: WindowSet, advance: Callable[[int], object]
 ) -> list[list[Activations]]:
     """Return, for each layer, each window's activations. They wait in the CPU's memory."""
-    stored: list[list[Activations]] = [[] for _ in audited.layers]
+    stored: list[list[Activations]] = [[] for _ in loaded.layers]
     masks: dict[int, Tensor | None] = {}
 
     def see(layer: int, found: Activations) -> None:
         found = found.to("cpu")
         stored[layer].append(replace(found, mask=masks.setdefault(layer, found.mask)))
 
-    with observed(audited, see):
-        for index in range(len(part)):
-            audited.model.base_model(**fitting_inputs(audited, part.batch([index]).inputs, index))
+    with observed(loaded, see):
+        for index in range(len(split)):
+            loaded.model.base_model(**fitting_inputs(loaded, split.batch([index]).inputs, index))
             advance(1)
     return stored
-
-
-Blocks = Float[Tensor, "blocks d d"]
-"""The diagonal blocks of a matrix that is zero elsewhere."""
-
-_RIDGE = 1e-6
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Trains the shrunk attention layers to predict what the original model does. The rest is frozen."""
+"""Fine-tunes the shrunk attention layers on the original model's predictions. The rest is frozen."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from minrank.errors import MinrankError
+from minrank.pretrained.files import TensorsByName
 from minrank.pretrained.job import ProgressBar
-from minrank.pretrained.model import AuditedModel
+from minrank.pretrained.model import LoadedModel
 from minrank.shrink.files import ShrinkSettings
-from minrank.shrink.fit import Stages, Tensors
+from minrank.shrink.fit import Stages
 from minrank.shrink.layers import swapped
-from minrank.shrink.texts import Part, fitting_inputs
+from minrank.shrink.texts import WindowSet, fitting_inputs
 
 _WARMUP = 0.1
 # The size that a weight of zeros, such as a new bias, is taken to have.
@@ -21,9 +22,9 @@ _ADAM = ("step", "exp_avg", "exp_avg_sq")
 
 
 def distil(
-    audited: AuditedModel,
+    loaded: LoadedModel,
     layers: Sequence[Any],
-    part: Part,
+    split: WindowSet,
     settings: ShrinkSettings,
     stages: Stages,
     name: str,
@@ -33,15 +34,15 @@ def distil(
     steps, weights = settings.distill_steps, list(nn.ModuleList(layers).parameters())
     # Half precision would round the updates away, so the optimizer works on copies.
     copies = [weight.detach().to(torch.float32, copy=True) for weight in weights]
-    # Folded weights differ widely in size, so each moves by a share of its own.
+    # Folded weights differ widely in size, so each moves by a fraction of its own.
     scales = [max(copy.square().mean().sqrt().item(), _SMALLEST_SCALE) for copy in copies]
     optimizer = torch.optim.Adam([{"params": [copy]} for copy in copies], betas=(0.9, 0.99))
     start = _restore(stages.read(name), copies, optimizer)
     progress_bar.stage("resuming distillation" if start else "distilling", steps - start, "step")
     for step in range(start, steps):
         _assign(weights, copies)
-        inputs = fitting_inputs(audited, part.batch([step % len(part)]).inputs, step)
-        gradients = _gradients(audited, layers, weights, inputs)
+        inputs = fitting_inputs(loaded, split.batch([step % len(split)]).inputs, step)
+        gradients = _gradients(loaded, layers, weights, inputs)
         for copy, gradient in zip(copies, gradients, strict=True):
             copy.grad = gradient.float()
         if not nn.utils.clip_grad_norm_(copies, 1.0).isfinite():
@@ -60,18 +61,18 @@ def distil(
 
 
 def _gradients(
-    audited: AuditedModel,
+    loaded: LoadedModel,
     layers: Sequence[Any],
     weights: list[nn.Parameter],
     inputs: dict[str, Any],
 ) -> tuple[Tensor, ...]:
     """Of the Kullback-Leibler divergence from the original's predictions, for a token."""
-    wanted = audited.model(**inputs).logits.softmax(-1, torch.float32)
+    wanted = loaded.model(**inputs).logits.softmax(-1, torch.float32)
     try:
         for weight in weights:
             weight.requires_grad_()
-        with swapped(audited, layers), torch.enable_grad():
-            logits = audited.model(**inputs).logits
+        with swapped(loaded, layers), torch.enable_grad():
+            logits = loaded.model(**inputs).logits
         slope = logits.detach().softmax(-1, torch.float32).sub_(wanted).div_(logits.shape[1])
         return torch.autograd.grad(logits, weights, slope.to(logits.dtype))
     finally:
@@ -84,7 +85,9 @@ def _assign(weights: list[nn.Parameter], copies: list[Tensor]) -> None:
         weight.copy_(copy)
 
 
-def _state(done: int, copies: list[Tensor], optimizer: torch.optim.Optimizer | None) -> Tensors:
+def _state(
+    done: int, copies: list[Tensor], optimizer: torch.optim.Optimizer | None
+) -> TensorsByName:
     state = {"done": torch.tensor(done)}
     for index, copy in enumerate(copies):
         state[f"{index}.weight"] = copy
@@ -93,7 +96,9 @@ def _state(done: int, copies: list[Tensor], optimizer: torch.optim.Optimizer | N
     return state
 
 
-def _restore(state: Tensors | None, copies: list[Tensor], optimizer: torch.optim.Optimizer) -> int:
+def _restore(
+    state: TensorsByName | None, copies: list[Tensor], optimizer: torch.optim.Optimizer
+) -> int:
     """Return the number of steps that are done."""
     if state is None:
         return 0

@@ -1,15 +1,15 @@
-"""The stored form of a shrink. Its tables and its page are derived from shrink.json."""
+"""A shrink's settings and results, and the folder that stores them. Its reports are derived."""
 
 import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from minrank.audit.files import Context, Precision
 from minrank.errors import MinrankError
-from minrank.limits import Count, Positive, Seed, Whole
+from minrank.limits import Count, Positive, Whole
+from minrank.pretrained.files import PretrainedFolder, PretrainedRecord, PretrainedSettings, Row
 from minrank.store.files import (
     Checksum,
     DamagedFile,
@@ -22,37 +22,36 @@ from minrank.store.files import (
     require_unchanged,
     write_json,
 )
-from minrank.store.out import OutFolder
 from minrank.store.owned import OwnedFiles
 
 Kept = Annotated[float, Field(gt=0, le=1)]
-"""A share of the whole key-value cache."""
-Sharing = Literal["layer", "head"]
-Parts = Literal["both", "keys"]
+"""A fraction of the whole key-value cache."""
+CacheSharing = Literal["layer", "head"]
+CacheParts = Literal["both", "keys"]
+CurveMethod = Literal["saved", "fitted", "plain_keys", "plain_both", "audit"]
+"""The saved model; its method at other fractions, not refined or distilled; and three baselines."""
+
+TABLES = ("losses", "curve", "sizes", "speed")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ShrinkSettings:
+class ShrinkSettings(PretrainedSettings):
     """`shrink_model` explains each."""
 
     cache: Kept | None = None
     loss_budget: Positive | None = None
-    share: Sharing = "layer"
-    parts: Parts = "both"
+    share: CacheSharing = "layer"
+    parts: CacheParts = "both"
     distill_steps: Whole = 0
     distill_lr: Positive = 0.003
     curve: list[Kept] | Kept | None = None
-    context: Context | None = None
     tokens: Count | None = 16384
-    device: str = "auto"
-    dtype: Precision = "float32"
-    seed: Seed = 0
 
     def __post_init__(self) -> None:
         if (self.cache is None) == (self.loss_budget is None):
             raise MinrankError(
-                "Give exactly one of cache=, the share of the cache to keep, and loss_budget=, the "
-                "nats that may be added. For example: cache=0.5"
+                "Give exactly one of cache=, the fraction of the cache to keep, and loss_budget=, "
+                "the nats that may be added. For example: cache=0.5"
             )
         if self.distill_lr != ShrinkSettings.distill_lr and not self.distill_steps:
             raise MinrankError(
@@ -60,23 +59,16 @@ class ShrinkSettings:
             )
 
 
-Row = dict[str, Any]
-Method = Literal["saved", "fitted", "plain_keys", "plain_both", "audit"]
-"""The saved model; its method at other shares, not refined or distilled; and three baselines."""
-
-TABLES = ("losses", "curve", "sizes", "speed")
-
-
 @dataclass(frozen=True, kw_only=True)
-class Findings:
+class ShrinkFindings:
     cache: float
-    """The share of the key-value cache that the saved model keeps, as measured."""
+    """The fraction of the key-value cache that the saved model keeps, as measured."""
     confirmed: bool | None
     """Whether every row of `losses` is within the loss budget. None without a budget."""
     losses: list[Row]
     """The saved model against the original, for each test text and context."""
     curve: list[Row]
-    """Each method at each share of the cache, on a part of the held-out text."""
+    """Each method at each fraction of the cache, on some of the test split."""
     sizes: list[Row]
     """What each layer, or each head, keeps."""
     speed: list[Row]
@@ -84,7 +76,7 @@ class Findings:
     """The original's cache bytes and weights."""
     after: Row
     search: list[Row]
-    """The shares that were tried for a loss budget, on the choosing text."""
+    """The fractions that were tried for a loss budget, on the validation split."""
     distillation: Row | None
     tokens: dict[str, int]
     check: dict[str, float]
@@ -94,17 +86,12 @@ class Findings:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Shrink:
-    out: Path
+class Shrink(PretrainedRecord):
     id: str
     """A hash of the model, the tokens and the settings."""
-    model: Row
-    settings: Row
     texts: list[Row]
     notes: list[str]
-    versions: dict[str, str]
-    commit: str | None
-    findings: Findings | None
+    findings: ShrinkFindings | None
     """None until the shrunk model is saved and measured."""
 
     @property
@@ -121,19 +108,15 @@ class Shrink:
         return f"Shrink(checkpoint={self.model['checkpoint']!r}, cache={cache}, out='{self.out}')"
 
 
-class ShrinkFolder(OutFolder):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+class ShrinkFolder(PretrainedFolder):
+    kind, contents = "shrink", ("model", "fit", "shrink.json", *(f"{name}.csv" for name in TABLES))
+
+    def __init__(self, path: Path, follow_links: bool = True) -> None:
+        super().__init__(path, follow_links)
         self.record = self.path / "shrink.json"
         self.model = self.path / "model"
         self.draft = self.path / ".model.new"
         self.fits = self.path / "fit"
-
-    @classmethod
-    def open(cls, out: Path, follow_links: bool = True) -> "ShrinkFolder":
-        if (kind := OutFolder.open(out, follow_links).read_manifest()["kind"]) != "shrink":
-            raise MinrankError(f"{out} holds a {kind}. Give the out of `minrank shrink`.")
-        return cls(out)
 
     def read_shrink(self) -> Shrink:
         return parsed(Shrink, self.record, read_json(self.record) | {"out": self.path})
@@ -172,7 +155,7 @@ class ShrinkFolder(OutFolder):
         for fit in self.fits.glob("*/"):
             remove_half_written(fit)
 
-    def model_damage(self, findings: Findings) -> DamagedFile | None:
+    def model_damage(self, findings: ShrinkFindings) -> DamagedFile | None:
         try:
             with blaming(self.record):
                 for name, written in findings.files.items():

@@ -1,7 +1,6 @@
-"""One model's fit to one text. It gives the shrunk layers for any share of the cache."""
+"""One model's fit to one text, stored stage by stage. It gives layers for any fraction of the cache."""
 
 import hashlib
-import json
 import math
 import time
 from collections import defaultdict
@@ -13,13 +12,12 @@ from typing import Any
 
 import torch
 from jaxtyping import Float, Int
-from safetensors.torch import save
 from torch import Tensor, uint8
 
-from minrank.errors import MinrankError
 from minrank.pretrained.attention import fit_projections
+from minrank.pretrained.files import TensorsByName, identify, write_tensors
 from minrank.pretrained.job import ProgressBar
-from minrank.pretrained.model import AuditedModel
+from minrank.pretrained.model import LoadedModel
 from minrank.shrink.directions import (
     Activations,
     Directions,
@@ -34,49 +32,47 @@ from minrank.shrink.directions import (
 )
 from minrank.shrink.files import ShrinkSettings
 from minrank.shrink.layers import fold_heads, fold_latent
-from minrank.shrink.refining import KeyCut, refine_latent
-from minrank.shrink.texts import Part
-from minrank.store.files import FORMAT, DamagedFile, read_tensors, write_atomic
+from minrank.shrink.refining import KeyTruncation, refine_latent
+from minrank.shrink.texts import WindowSet
+from minrank.store.files import DamagedFile, read_tensors
 from minrank.theory.spectra import allot
 
-Tensors = dict[str, Tensor]
-
 SECONDS_BETWEEN_SAVES = 30.0
-
-
-def identify(*deciding: object) -> str:
-    return hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:16]
+STORED_TOKENS = 4096
+"""Queries, keys and values are kept for this many tokens, or for one window if that is longer."""
 
 
 class Stages:
-    """A folder of safetensors files, each named for all that decided its contents."""
+    """A folder of safetensors files, each named for all that decided its contents.
+
+    Another budget, or a restart, reuses them.
+    """
 
     def __init__(self, folder: Path, note: Callable[[str], None]) -> None:
         self.folder, self.note = folder, note
         self._saved = time.monotonic()
 
-    def read(self, name: str) -> Tensors | None:
+    def read(self, name: str) -> TensorsByName | None:
         path = self._path(name)
         if not path.exists():
             return None
         with suppress(DamagedFile):
-            tensors, about = read_tensors(path, "pt")
-            if about.get("sha256") == _digest(tensors):
+            tensors, metadata = read_tensors(path, "pt")
+            if metadata.get("sha256") == _digest(tensors):
                 return {key: tensor.clone() for key, tensor in tensors.items()}
         self.note(f"{path} is damaged, and is computed again.")
         return None
 
-    def write(self, name: str, tensors: Tensors) -> None:
+    def write(self, name: str, tensors: TensorsByName) -> None:
         tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
-        about = {"format": str(FORMAT), "sha256": _digest(tensors)}
-        write_atomic(self._path(name), save(tensors, about))
+        write_tensors(self._path(name), tensors, sha256=_digest(tensors))
         self._saved = time.monotonic()
 
     def due(self) -> bool:
         """Whether a long stage should save how far it has come."""
         return time.monotonic() - self._saved >= SECONDS_BETWEEN_SAVES
 
-    def once(self, name: str, compute: Callable[[], Tensors]) -> Tensors:
+    def once(self, name: str, compute: Callable[[], TensorsByName]) -> TensorsByName:
         tensors = self.read(name)
         if tensors is None:
             tensors = compute()
@@ -87,80 +83,76 @@ class Stages:
         return self.folder / f"{name}.safetensors"
 
 
-def _digest(tensors: Tensors) -> str:
+def _digest(tensors: TensorsByName) -> str:
     digest = hashlib.sha256()
     for _, tensor in sorted(tensors.items()):
         digest.update(tensor.flatten().view(uint8).numpy().data)
     return digest.hexdigest()
 
 
-STORED_TOKENS = 4096
-"""Queries, keys and values are kept for this many tokens, or for one window if that is longer."""
-
-
-def pools(audited: AuditedModel) -> list[list[int]]:
+def pools(loaded: LoadedModel) -> list[list[int]]:
     """Return the layers that may trade directions: those whose caches hold the same tokens.
 
-    A sliding window's cache stops growing. With each kind of layer at the stated share, the whole
-    cache is at that share at every length.
+    A sliding window's cache stops growing. With each kind of layer at the stated fraction, the
+    whole cache is at that fraction at every length.
     """
-    kinds = getattr(audited.model.config, "layer_types", None) or [""] * len(audited.layers)
+    kinds = getattr(loaded.model.config, "layer_types", None) or [""] * len(loaded.layers)
     found = defaultdict(list)
     for layer, kind in enumerate(kinds):
         found[kind].append(layer)
     return list(found.values())
 
 
-def smallest_share(audited: AuditedModel, settings: ShrinkSettings) -> float:
-    """Return the share of the cache that is left with one number for each thing that is cut."""
-    each = 1 if settings.share == "layer" else audited.key_heads
-    whole = 2 * audited.key_heads * audited.head_size
+def smallest_fraction(loaded: LoadedModel, settings: ShrinkSettings) -> float:
+    """Return the fraction of the cache that is left with one number for each thing that is truncated."""
+    each = 1 if settings.share == "layer" else loaded.key_heads
+    whole = 2 * loaded.key_heads * loaded.head_size
     if settings.parts == "keys":
         return 0.5 + each / whole
     return (each if settings.share == "layer" else 2 * each) / whole
 
 
-class Fit:
+class CacheFit:
     def __init__(
         self,
-        audited: AuditedModel,
-        part: Part,
+        loaded: LoadedModel,
+        split: WindowSet,
         settings: ShrinkSettings,
         stages: Stages,
         progress_bar: ProgressBar,
     ) -> None:
-        self.audited, self.part, self.settings = audited, part, settings
+        self.loaded, self.split, self.settings = loaded, split, settings
         self.stages, self.progress_bar = stages, progress_bar
-        self.indices, self.both = range(len(audited.layers)), settings.parts == "both"
-        self.joined = audited.key_heads * audited.head_size
+        self.indices, self.both = range(len(loaded.layers)), settings.parts == "both"
+        self.joined = loaded.key_heads * loaded.head_size
         self._plain: dict[bool, list[tuple[Directions, Tensor]]] = {}
         self.found = found = self._statistics()
-        self.keys = fit_projections(found.queries, found.keys, found.key_mean, audited.key_heads)
+        self.keys = fit_projections(found.queries, found.keys, found.key_mean, loaded.key_heads)
         self.key_costs = stages.once("key_costs", self._measure_keys)["costs"]
 
-    def layers(self, share: float, refined: bool = False) -> list[Any]:
-        """Return attention layers that keep `share` of the cache, or just under it."""
+    def layers(self, fraction: float, refined: bool = False) -> list[Any]:
+        """Return attention layers that keep `fraction` of the cache, or just under it."""
         if self.settings.share == "layer":
-            ranks = self._allot(torch.stack([own.gains for own in self._latents]), share)
+            ranks = self._allot(torch.stack([own.gains for own in self._latents]), fraction)
             if refined:
-                cuts = self._refined_latents(ranks.tolist())
+                narrowed = self._refined_latents(ranks.tolist())
             else:
-                cuts = (
+                narrowed = (
                     own.narrow(rank)
                     for own, rank in zip(self._latents, ranks.tolist(), strict=True)
                 )
             means = self.found.joint_mean
-            return [fold_latent(self.audited, i, *cut, means[i]) for i, cut in enumerate(cuts)]
+            return [fold_latent(self.loaded, i, *own, means[i]) for i, own in enumerate(narrowed)]
         gains = [falling_gains(self.key_costs.flatten(0, 1)).unflatten(0, (len(self.indices), -1))]
         if self.both:
             gains.append(torch.stack([torch.stack([v.gains for v in own]) for own in self._values]))
-        ranks = self._allot(torch.stack(gains, 1), share)
+        ranks = self._allot(torch.stack(gains, 1), fraction)
         key_ranks = ranks[:, 0]
-        value_ranks = ranks[:, 1] if self.both else self.keys.uniform(self.audited.head_size)
+        value_ranks = ranks[:, 1] if self.both else self.keys.uniform(self.loaded.head_size)
         maps = self._refined_keys(key_ranks) if refined else (self.keys.queries, self.keys.keys)
         return [
             fold_heads(
-                self.audited,
+                self.loaded,
                 i,
                 key_maps=(maps[0][i], maps[1][i]),
                 key_mean=self.keys.centre[i],
@@ -173,27 +165,29 @@ class Fit:
         ]
 
     def plain_layers(self, rank: int, with_values: bool) -> list[Any]:
-        """Return layers cut by the SVD of their key matrix, or of that and their value matrix."""
+        """Return layers truncated by the SVD of their key matrix, or of that and their value matrix."""
         if with_values not in self._plain:
             self._plain = {with_values: [self._plain_svd(i, with_values) for i in self.indices]}
         found = enumerate(self._plain[with_values])
         return [
-            fold_latent(self.audited, i, *directions.narrow(rank), bias)
+            fold_latent(self.loaded, i, *directions.narrow(rank), bias)
             for i, (directions, bias) in found
         ]
 
     def _plain_svd(self, layer: int, with_values: bool) -> tuple[Directions, Tensor]:
-        module, family = self.audited.layers[layer], self.audited.family
+        module, family = self.loaded.layers[layer], self.loaded.family
         maps = [family.score_weights(module)[1]]
         if with_values:
             maps.append(family.weights(module)[2])
         weight, bias = (torch.cat(parts).flatten(0, 1) for parts in zip(*maps, strict=True))
-        return plain_directions(weight, self.audited.head_size), bias.cpu()
+        return plain_directions(weight, self.loaded.head_size), bias.cpu()
 
-    def _allot(self, gains: Float[Tensor, "layers *items d"], share: float) -> Int[Tensor, "..."]:
+    def _allot(
+        self, gains: Float[Tensor, "layers *items d"], fraction: float
+    ) -> Int[Tensor, "..."]:
         ranks = torch.zeros(gains.shape[:-1], dtype=torch.long)
-        for pool in pools(self.audited):
-            total = math.floor(share * 2 * self.joined * len(pool) + 1e-9)
+        for pool in pools(self.loaded):
+            total = math.floor(fraction * 2 * self.joined * len(pool) + 1e-9)
             if not self.both:
                 total -= self.joined * len(pool)
             ranks[pool] = allot(gains[pool], total)
@@ -202,46 +196,41 @@ class Fit:
     def _statistics(self) -> Statistics:
         sums = self.stages.read("statistics") or {}
         done = int(sums.get("windows", 0))
-        if done == len(self.part):
+        if done == len(self.split):
             self.progress_bar.say("The fit in this out is used again.")
-            return statistics_of(sums, self.part.context)
-        self.progress_bar.stage("resuming the fit" if done else "fitting", len(self.part) - done)
-        for batch in self.part.batches(done):
-            add_batch(self.audited, batch, sums, self.settings.seed)
-            if not all(sums[name].isfinite().all() for name in sums if name.endswith(".sum")):
-                raise MinrankError(
-                    f"{self.audited.name} gives numbers that are not finite. Use dtype=float32, "
-                    "and check its weights."
-                )
-            if self.stages.due() or sums["windows"] == len(self.part):
+            return statistics_of(sums, self.split.context)
+        self.progress_bar.stage("resuming the fit" if done else "fitting", len(self.split) - done)
+        for batch in self.split.batches(done):
+            add_batch(self.loaded, batch, sums, self.settings.seed)
+            self.loaded.require_finite(*(sums[name] for name in sums if name.endswith(".sum")))
+            if self.stages.due() or sums["windows"] == len(self.split):
                 self.stages.write("statistics", sums)
             self.progress_bar.advance(len(batch.inputs))
-        return statistics_of(sums, self.part.context)
+        return statistics_of(sums, self.split.context)
 
     @cached_property
     def _activations(self) -> list[list[Activations]]:
-        part = self.part.at_most(max(1, STORED_TOKENS // self.part.context))
-        self.progress_bar.stage("storing activations", len(part))
-        return store_activations(self.audited, part, self.progress_bar.advance)
+        split = self.split.at_most(max(1, STORED_TOKENS // self.split.context))
+        self.progress_bar.stage("storing activations", len(split))
+        return store_activations(self.loaded, split, self.progress_bar.advance)
 
     def forget_activations(self) -> None:
         vars(self).pop("_activations", None)
 
-    def _key_cut(self, layer: int, windows: list[list[Activations]]) -> KeyCut:
-        gradients, device = self.found.gradients[layer], self.audited.model.device
-        return KeyCut(self.keys, layer, gradients, windows[layer], device)
+    def _key_truncation(self, layer: int, windows: list[list[Activations]]) -> KeyTruncation:
+        gradients, device = self.found.gradients[layer], self.loaded.model.device
+        return KeyTruncation(self.keys, layer, gradients, windows[layer], device)
 
-    def _measure_keys(self) -> Tensors:
+    def _measure_keys(self) -> TensorsByName:
         windows = self._activations
         costs = self._each_layer(
-            "measuring keys", lambda i: self._key_cut(i, windows).costs_by_rank()
+            "measuring keys", lambda i: self._key_truncation(i, windows).costs_by_rank()
         )
         return {"costs": torch.stack(costs)}
 
     def _refined_keys(self, ranks: Int[Tensor, "layers units"]) -> tuple[Tensor, Tensor]:
         def refine(layer: int) -> tuple[Tensor, Tensor]:
-            cut = self._key_cut(layer, self._activations)
-            return cut.refine(ranks[layer])
+            return self._key_truncation(layer, self._activations).refine(ranks[layer])
 
         queries, keys = zip(*self._refined("keys", ranks.tolist(), refine), strict=True)
         return torch.stack(queries), torch.stack(keys)
@@ -254,7 +243,7 @@ class Fit:
                 self.found.joint_mean[layer],
                 self.found.gradients[layer],
                 self._activations[layer],
-                self.audited.model.device,
+                self.loaded.model.device,
             )
 
         return self._refined("latents", [[self.settings.parts, rank] for rank in ranks], refine)
@@ -282,7 +271,7 @@ class Fit:
 
     @cached_property
     def _latents(self) -> list[Directions]:
-        def compute(layer: int) -> Tensors:
+        def compute(layer: int) -> TensorsByName:
             costs, spectrum = self.key_costs[layer], self.keys.singular_values[layer]
             return vars(latent_directions(self.found, layer, costs, spectrum, self.both))
 

@@ -1,28 +1,47 @@
-"""Builds a layer's shrunk attention, with its cuts folded into the weights wherever they can be."""
+"""Builds shrunk attention layers, saves a model that has them, and opens one again.
+
+Projections are folded into the weights wherever they can be.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from jaxtyping import Float
+from pydantic import TypeAdapter
 from torch import Tensor
 
-from minrank.errors import MinrankError, WriteError, counted, first_line
-from minrank.pretrained.loading import find_device, quietly, read_config, transformers
-from minrank.pretrained.model import AuditedModel
+from minrank.errors import MinrankError, WriteError, counted
+from minrank.limits import Count
+from minrank.pretrained.loading import (
+    failure,
+    find_device,
+    library_errors,
+    quietly,
+    read_config,
+    transformers,
+)
+from minrank.pretrained.model import LoadedModel
 from minrank.shrink.directions import Directions
+from minrank.shrink.files import CacheParts
 from minrank.store.files import FORMAT, check_format
 
-Linear = tuple[Tensor, Tensor]
-"""A weight and a bias."""
+WeightAndBias = tuple[Tensor, Tensor]
+
+_LAYER_SIZES: TypeAdapter[list[Any]] = TypeAdapter(
+    list[
+        dict[Literal["keys", "values"], list[Count]]
+        | dict[Literal["latent", "parts"], Count | CacheParts]
+    ]
+)
 
 
 def fold_heads(
-    audited: AuditedModel,
+    loaded: LoadedModel,
     index: int,
     *,
     key_maps: tuple[Float[Tensor, "units d d"], Float[Tensor, "units d d"]],
@@ -33,47 +52,52 @@ def fold_heads(
     value_ranks: list[int],
 ) -> Any:
     """`key_maps` are the queries' and the keys'. Their first columns are kept."""
-    query, key, value, (output, output_bias) = _weights(audited, index)
-    groups = audited.heads // audited.key_heads
-    query_cuts, key_cuts = (
+    query, key, value, (output, output_bias) = _weights(loaded, index)
+    groups = loaded.heads // loaded.key_heads
+    query_projections, key_projections = (
         [own[:, :rank].T.double() for own, rank in zip(maps, key_ranks, strict=True)]
         for maps in key_maps
     )
-    shift = -torch.cat([cut @ mean.double() for cut, mean in zip(key_cuts, key_mean, strict=True)])
-    state: dict[str, Linear | Tensor]
-    if audited.family.rotary:
+    shift = -torch.cat(
+        [
+            projection @ mean.double()
+            for projection, mean in zip(key_projections, key_mean, strict=True)
+        ]
+    )
+    state: dict[str, WeightAndBias | Tensor]
+    if loaded.family.rotary:
         state = {"query": query, "key": key, "key_shift": shift}
-        state |= {"query_cut": torch.cat(query_cuts), "key_cut": torch.cat(key_cuts)}
+        state |= {"query_cut": torch.cat(query_projections), "key_cut": torch.cat(key_projections)}
     else:
-        weight, bias = _cut_heads(key_cuts, key)
-        by_query_head = [cut for cut in query_cuts for _ in range(groups)]
-        state = {"query": _cut_heads(by_query_head, query), "key": (weight, bias + shift)}
+        weight, bias = _project_heads(key_projections, key)
+        by_query_head = [projection for projection in query_projections for _ in range(groups)]
+        state = {"query": _project_heads(by_query_head, query), "key": (weight, bias + shift)}
 
     narrowed = [own.narrow(rank) for own, rank in zip(values, value_ranks, strict=True)]
-    state["value"] = _cut_heads([down for down, _ in narrowed], value)
+    state["value"] = _project_heads([down for down, _ in narrowed], value)
     columns = []
-    for head, weight in enumerate(output.split(audited.head_size, 1)):
+    for head, weight in enumerate(output.split(loaded.head_size, 1)):
         (down, up), mean = narrowed[head // groups], output_mean[head].double()
         columns.append(weight @ up)
         # What the dropped directions give on average is kept, in the bias.
         output_bias = output_bias + weight @ (mean - up @ (down @ mean))
     state["output"] = torch.cat(columns, 1), output_bias
-    return _build(audited, index, {"keys": key_ranks, "values": value_ranks}, state)
+    return _build(loaded, index, {"keys": key_ranks, "values": value_ranks}, state)
 
 
-def fold_latent(audited: AuditedModel, index: int, down: Tensor, up: Tensor, mean: Tensor) -> Any:
+def fold_latent(loaded: LoadedModel, index: int, down: Tensor, up: Tensor, mean: Tensor) -> Any:
     """`down` and `up` act on the keys, or on the keys and then the values, around `mean`."""
-    query, key, value, output = _weights(audited, index)
+    query, key, value, output = _weights(loaded, index)
     mean, joined = mean[: len(up)].double(), len(key[0])
     both = len(up) > joined
-    state: dict[str, Linear | Tensor] = {"query": query, "output": output}
+    state: dict[str, WeightAndBias | Tensor] = {"query": query, "output": output}
     state["key_up"] = up[:joined], mean[:joined]
     state["value"] = (up[joined:], mean[joined:]) if both else value
 
-    def folded(part: slice, linear: Linear) -> Linear:
+    def folded(part: slice, linear: WeightAndBias) -> WeightAndBias:
         return down[:, part] @ linear[0], down[:, part] @ (linear[1] - mean[part])
 
-    if audited.family.gain:
+    if loaded.family.gain:
         state["key"] = key
         state["key_down"] = down[:, :joined], -down[:, :joined] @ mean[:joined]
         if both:
@@ -81,45 +105,50 @@ def fold_latent(audited: AuditedModel, index: int, down: Tensor, up: Tensor, mea
     else:
         stacked = torch.cat([key[0], value[0]]), torch.cat([key[1], value[1]])
         state["down"] = folded(slice(None), stacked if both else key)
-    return _build(audited, index, {"latent": len(down), "parts": "both" if both else "keys"}, state)
+    return _build(loaded, index, {"latent": len(down), "parts": "both" if both else "keys"}, state)
 
 
 @contextmanager
-def swapped(audited: AuditedModel, layers: Sequence[Any]) -> Iterator[None]:
+def swapped(loaded: LoadedModel, layers: Sequence[Any]) -> Iterator[Any]:
     """Put shrunk layers into the original model for a while. No other weight is copied."""
-    names = {module: name for name, module in audited.model.named_modules()}
+    names = {module: name for name, module in loaded.model.named_modules()}
     try:
-        for original, layer in zip(audited.layers, layers, strict=True):
-            audited.model.set_submodule(names[original], layer)
-        yield
+        for original, layer in zip(loaded.layers, layers, strict=True):
+            loaded.model.set_submodule(names[original], layer)
+        yield loaded.model
     finally:
-        for original in audited.layers:
-            audited.model.set_submodule(names[original], original)
+        for original in loaded.layers:
+            loaded.model.set_submodule(names[original], original)
 
 
-def _weights(audited: AuditedModel, index: int) -> list[Linear]:
+def _weights(loaded: LoadedModel, index: int) -> list[WeightAndBias]:
     """Return the maps to queries, keys and values, and from the heads' outputs."""
-    module, family = audited.layers[index], audited.family
+    module, family = loaded.layers[index], loaded.family
     maps = [(weight.flatten(0, 1), bias.flatten()) for weight, bias in family.weights(module)]
     maps.append(family.output_weights(module))
     return [(weight.cpu().double(), bias.cpu().double()) for weight, bias in maps]
 
 
-def _cut_heads(cuts: Sequence[Tensor], linear: Linear) -> Linear:
-    """Follow each head of a linear map by its own cut."""
+def _project_heads(projections: Sequence[Tensor], linear: WeightAndBias) -> WeightAndBias:
+    """Follow each head of a linear map by its own projection."""
     weight, bias = (
-        torch.cat([cut @ own for cut, own in zip(cuts, x.chunk(len(cuts)), strict=True)])
+        torch.cat(
+            [
+                projection @ own
+                for projection, own in zip(projections, x.chunk(len(projections)), strict=True)
+            ]
+        )
         for x in linear
     )
     return weight, bias
 
 
 def _build(
-    audited: AuditedModel, index: int, sizes: dict[str, Any], state: dict[str, Linear | Tensor]
+    loaded: LoadedModel, index: int, sizes: dict[str, Any], state: dict[str, WeightAndBias | Tensor]
 ) -> Any:
     from minrank.shrink.modeling_shrunk import build_layer
 
-    original, model = audited.layers[index], audited.model
+    original, model = loaded.layers[index], loaded.model
     with torch.device("meta"):
         layer = build_layer(model, original, sizes)
     tensors: dict[str, Tensor] = {}
@@ -128,7 +157,7 @@ def _build(
             tensors[f"{name}.weight"], tensors[f"{name}.bias"] = value
         else:
             tensors[name] = value
-    if audited.family.gain:
+    if loaded.family.gain:
         # Distillation trains the norms too, and must leave the original's alone.
         layer.q_norm, layer.k_norm = deepcopy(original.q_norm), deepcopy(original.k_norm)
         tensors |= {f"{n}.weight": getattr(layer, n).weight for n in ("q_norm", "k_norm")}
@@ -173,27 +202,28 @@ def load_pretrained(
     library.AutoConfig.register(stored["model_type"], kind.config_class, exist_ok=True)
     library.AutoModelForCausalLM.register(kind.config_class, kind, exist_ok=True)
     stored.pop("auto_map", None)
-    try:
-        with quietly():
-            # A config may name a kernel on the hub as its attention, and that would be remote code.
-            model, loaded = kind.from_pretrained(
-                path,
-                config=kind.config_class.from_dict(stored),
-                attn_implementation="sdpa",
-                dtype=dtype,
-                use_safetensors=True,
-                trust_remote_code=False,
-                local_files_only=True,
-                output_loading_info=True,
-            )
-    except Exception as error:  # A config and each file format fail in their own ways.
-        raise MinrankError(
-            f"Cannot load {path} ({first_line(error)[:200]}). Copy it again, or run the shrink again."
-        ) from error
-    if wrong := sorted({*loaded["missing_keys"], *loaded["unexpected_keys"]}):
+    fix = "Copy it again, or run the shrink again."
+    with quietly(), library_errors(failure(f"Cannot load {path}", fix)):
+        config = kind.config_class.from_dict(stored)
+        # minrank's own classes read these, so a mistake in them would look like a bug.
+        sizes = _LAYER_SIZES.validate_python(stored.get("shrunk_layers"))
+        if len(sizes) != config.num_hidden_layers:
+            raise MinrankError(f"Cannot load {path} (its shrunk_layers do not fit it). {fix}")
+        # A config may name a kernel on the hub as its attention, and that would be remote code.
+        model, info = kind.from_pretrained(
+            path,
+            config=config,
+            attn_implementation="sdpa",
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            local_files_only=True,
+            output_loading_info=True,
+        )
+    if wrong := sorted({*info["missing_keys"], *info["unexpected_keys"]}):
         raise MinrankError(
             f"{path} and its config disagree on {counted(len(wrong), 'weight')}, such as "
-            f"{wrong[0]}. Copy it again, or run the shrink again."
+            f"{wrong[0]}. {fix}"
         )
     return model.to(place).eval()
 
@@ -212,16 +242,12 @@ def save_shrunk(model: Any, layers: list[Any], tokenizer: Any, folder: Path) -> 
     # These say where the original's files lay, and the saved model is for sharing.
     for key in [key for key in tokenizer.init_kwargs if key.endswith(("_file", "name_or_path"))]:
         del tokenizer.init_kwargs[key]
-    try:
+    fix = "The fit is kept: free space or fix the permissions, then rerun with the same out."
+    with library_errors(failure(f"Cannot write {folder}", fix, WriteError)):
         # transformers refuses to save generation settings that it loads with only a warning.
         shrunk.save_pretrained(folder)
         model.generation_config.to_json_file(folder / "generation_config.json")
         tokenizer.save_pretrained(folder)
-    except Exception as error:  # safetensors and tokenizers each have their own error.
-        raise WriteError(
-            f"Cannot write {folder} ({first_line(error)[:200]}). The fit is kept: free space or fix "
-            "the permissions, then run the command again with the same out."
-        ) from error
 
 
 def _classes() -> dict[str, Any]:

@@ -1,6 +1,6 @@
-"""What narrower keys cost a head, measured on one layer's attention alone, and how to lower that."""
+"""What narrower keys or a latent cost, on one layer's attention alone, and how to lower that."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -11,15 +11,19 @@ from torch.nn.functional import scaled_dot_product_attention
 from minrank.pretrained.attention import Projections
 from minrank.shrink.directions import Activations, Directions
 
-Maps = Float[Tensor, "units d d"]
+KeyMaps = Float[Tensor, "units d d"]
 
 KEY_STEPS = 100
 _KEY_RATE = 0.005
 _MEASURED = (0, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 5 / 8, 3 / 4, 7 / 8)
 _TINY = 1e-30
+LATENT_STEPS = 60
+_LATENT_RATE = 0.0007
+# One stored window in this many is not trained on, and says whether the training helped.
+_CHECK_EVERY = 8
 
 
-class KeyCut:
+class KeyTruncation:
     """One layer's key projections, with the stored windows that they are judged on."""
 
     def __init__(
@@ -42,7 +46,7 @@ class KeyCut:
         ]
         self.outputs = [self._attend(*window) for window in self.windows]
 
-    def cost(self, queries: Maps, keys: Maps, window: int) -> Float[Tensor, "units"]:
+    def cost(self, queries: KeyMaps, keys: KeyMaps, window: int) -> Float[Tensor, "units"]:
         """Return the nats that each unit's projections cost on one window."""
         q, k, v = self.windows[window]
         q = (q.unflatten(1, (self.units, -1)) @ queries[:, None]).flatten(1, 2)
@@ -52,7 +56,7 @@ class KeyCut:
 
     def costs_by_rank(self) -> Float[Tensor, "units d+1"]:
         """Measure about ten ranks, and interpolate the logarithm of the cost between them."""
-        ranks = sorted({round(share * self.size) for share in _MEASURED} | {self.size - 1})
+        ranks = sorted({round(fraction * self.size) for fraction in _MEASURED} | {self.size - 1})
         ranks = [rank for rank in ranks if rank < self.size]
         measured = torch.stack(
             [self._mean_cost(self._first(self.queries, rank), self.keys) for rank in ranks], 1
@@ -61,38 +65,34 @@ class KeyCut:
         costs = np.exp([np.interp(np.arange(self.size), ranks, own) for own in logs])
         return torch.from_numpy(np.pad(costs, ((0, 0), (0, 1))))
 
-    def refine(self, ranks: Int[Tensor, "units"]) -> tuple[Maps, Maps]:
+    def refine(self, ranks: Int[Tensor, "units"]) -> tuple[KeyMaps, KeyMaps]:
         """Lower the cost at `ranks` by gradient descent. Return the queries' and the keys' maps."""
         ranks = ranks.to(self.queries.device)
         scale = self.singular_values.clamp(min=_TINY).sqrt()[:, None]
         changes = torch.zeros(2, *self.queries.shape, device=ranks.device, requires_grad=True)
 
-        def changed() -> tuple[Maps, Maps]:
+        def changed() -> tuple[KeyMaps, KeyMaps]:
             # Whitened, every direction has the same size, so one rate suits them all.
             queries = self.queries + (self.queries / scale) @ changes[0] * scale
             keys = self.keys + (self.keys / scale) @ changes[1] * scale
             return self._first(queries, ranks), keys
 
         before = self._mean_cost(self._first(self.queries, ranks), self.keys)
-        optimizer = torch.optim.Adam([changes], _KEY_RATE)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, KEY_STEPS)
-        for step in range(KEY_STEPS):
-            with torch.enable_grad():
-                costs = self.cost(*changed(), step % len(self.windows))
-                (costs / before.clamp(min=1e-12)).sum().backward()
-            optimizer.step()
-            schedule.step()
-            optimizer.zero_grad()
+
+        def relative_cost(step: int) -> Tensor:
+            return (self.cost(*changed(), step % len(self.windows)) / before.clamp(min=1e-12)).sum()
+
+        _descend([changes], relative_cost, _KEY_RATE, KEY_STEPS)
         with torch.no_grad():
             queries, keys = changed()
             better = (self._mean_cost(queries, keys) < before) & (ranks < self.size)
             better = better[:, None, None]
             return queries.where(better, self.queries).cpu(), keys.where(better, self.keys).cpu()
 
-    def _mean_cost(self, queries: Maps, keys: Maps) -> Float[Tensor, "units"]:
+    def _mean_cost(self, queries: KeyMaps, keys: KeyMaps) -> Float[Tensor, "units"]:
         return torch.stack([self.cost(queries, keys, w) for w in range(len(self.windows))]).mean(0)
 
-    def _first(self, maps: Maps, ranks: Tensor | int) -> Maps:
+    def _first(self, maps: KeyMaps, ranks: Tensor | int) -> KeyMaps:
         """Zero the columns from each unit's rank on."""
         ranks = torch.as_tensor(ranks, device=maps.device).view(-1, 1, 1)
         return maps * (torch.arange(self.size, device=maps.device) < ranks)
@@ -100,12 +100,6 @@ class KeyCut:
     def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         k, v = (x.repeat_interleave(q.shape[1] // self.units, 1) for x in (k, v))
         return scaled_dot_product_attention(q, k, v, self.mask, scale=1.0)
-
-
-LATENT_STEPS = 60
-_LATENT_RATE = 0.0007
-# One stored window in this many is not trained on, and says whether the training helped.
-_CHECK_EVERY = 8
 
 
 def refine_latent(
@@ -124,7 +118,7 @@ def refine_latent(
         return directions.narrow(rank)
     down, up = (x.float().to(device) for x in directions.balanced())
     gains = directions.gains.float().to(device)
-    # A step moves by a share of the largest dropped direction, and so spares the large kept ones.
+    # A step moves by a fraction of the largest dropped direction, and so spares the large kept ones.
     unit = gains[rank].clamp(min=1e-30)
     whiten = (unit / (gains + unit)).sqrt()
     mean, gradients = mean[: len(up)].to(device), gradients.float().to(device)
@@ -151,20 +145,28 @@ def refine_latent(
     checked = range(0, len(windows), _CHECK_EVERY)
     trained = [index for index in range(len(windows)) if index not in checked]
     before = torch.stack([cost(index) for index in checked]).mean()
-    optimizer = torch.optim.Adam([down_change, up_change], _LATENT_RATE)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, LATENT_STEPS)
-    for step in range(LATENT_STEPS):
-        with torch.enable_grad():
-            (cost(trained[step % len(trained)]) / before.clamp(min=1e-12)).backward()
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
+
+    def relative_cost(step: int) -> Tensor:
+        return cost(trained[step % len(trained)]) / before.clamp(min=1e-12)
+
+    _descend([down_change, up_change], relative_cost, _LATENT_RATE, LATENT_STEPS)
     after = torch.stack([cost(index) for index in checked]).mean()
     if not after < before:
         return directions.narrow(rank)
     # Orthonormal columns keep the latent at the keys' and values' own scale, for half precision.
     axes, mixing = torch.linalg.qr(widen(torch.eye(rank, device=device)).T.cpu().double())
     return mixing @ narrow(down.T).T.cpu().double(), axes
+
+
+def _descend(weights: list[Tensor], cost: Callable[[int], Tensor], rate: float, steps: int) -> None:
+    optimizer = torch.optim.Adam(weights, rate)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    for step in range(steps):
+        with torch.enable_grad():
+            cost(step).backward()
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
 
 
 def _attend(window: Activations, joint: Float[Tensor, "b n joined"]) -> Tensor:

@@ -1,28 +1,42 @@
-"""A shrink's tables, summary and page, from its stored files."""
+"""A shrink's tables, charts, summary, page and W&B run, from its stored files."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from minrank.audit.results import SCHEMA, heat_map, title_of
-from minrank.audit.wording import shared_model
 from minrank.config.catalog import Settings
-from minrank.config.schema import show
+from minrank.pretrained.results import (
+    PretrainedResults,
+    Publication,
+    heat_map,
+    loss_curves,
+    loss_span,
+    panel,
+    settings_table,
+    shared_model,
+    title_of,
+)
 from minrank.render.charts import Charts
 from minrank.render.page import Page
-from minrank.render.results import Exhibits, Results
+from minrank.render.results import Exhibits
 from minrank.render.view import Spec
 from minrank.shrink import wording as words
-from minrank.shrink.files import Findings, Shrink, ShrinkFolder
-from minrank.shrink.wording import METHODS
+from minrank.shrink.files import TABLES, Shrink, ShrinkFindings, ShrinkFolder
 from minrank.store.files import blaming, json_text
 from minrank.store.out import OutFolder
 from minrank.store.owned import OwnedFiles, write_derived
 
-if TYPE_CHECKING:
-    from minrank.tracking.uploads import Uploads
+_COLOURS = {
+    "saved": "#1c2430",
+    "fitted": "#e8862a",
+    "plain_keys": "#6b7480",
+    "plain_both": "#b3bac2",
+    "audit": "#4c78a8",
+}
+# The loss axis is linear up to about here, and logarithmic above.
+_LINEAR_BELOW = 0.01
 
 
-class ShrinkResults(Results):
+class ShrinkResults(PretrainedResults):
     def __init__(self, folder: OutFolder) -> None:
         super().__init__(folder)
         self.files = ShrinkFolder.open(folder.path, folder.follow_links)
@@ -57,10 +71,26 @@ class ShrinkResults(Results):
             tables["curve"] = words.curve_table(found)
         return charts, tables | {"sizes": words.size_table(found)}
 
-    def uploads(self, mode: str) -> "Uploads":
-        from minrank.shrink.uploads import ShrinkUploads
-
-        return ShrinkUploads(self.folder, mode)
+    def publication(self) -> Publication | None:
+        """Each budget gets a run of its own."""
+        shrink = self.files.read_shrink()
+        if (found := shrink.findings) is None:
+            return None
+        test, keys = found.losses[0], ("text", "test_text")
+        return Publication(
+            record=shrink,
+            identity=shrink.id,
+            suffix=f"-{shrink.id[:8]}",
+            texts={key: [own["name"] for own in shrink.texts if own["key"] == key] for key in keys},
+            tables={name: getattr(found, name) for name in TABLES},
+            charts={f"charts/{name}": [spec] for name, spec in charts_of(shrink).items()},
+            summary={"verdict": words.headline(shrink)}
+            | {"cache_kept": found.cache, "confirmed": found.confirmed}
+            | {key: test[key] for key in ("original_loss", "loss", "increase", "standard_error")}
+            | {f"{key}_before": value for key, value in found.before.items()}
+            | {f"{key}_after": value for key, value in found.after.items()}
+            | {f"speedup_at_batch_{row['batch']}": row["speedup"] for row in found.speed},
+        )
 
 
 def write_shrink_reports(folder: ShrinkFolder) -> Shrink:
@@ -76,20 +106,17 @@ def write_shrink_reports(folder: ShrinkFolder) -> Shrink:
 
 def _page(shrink: Shrink) -> str:
     charts, found = charts_of(shrink), shrink.findings
-    model = shared_model(shrink.model)
-    about = (model, shrink.settings, shrink.versions, {"commit": shrink.commit})
     values: dict[str, Any] = dict(
-        title=f"Shrink of {model['checkpoint']}",
+        title=f"Shrink of {shared_model(shrink.model)['checkpoint']}",
         subtitle=words.describe_model(shrink),
         shrink=shrink,
-        answer=words.headline(shrink),
+        statements=words.statements(shrink, "model"),
         curves=charts.pop("loss", None),
         size_charts=list(charts.values()),
-        settings=[["key", "value"], *([k, show(v)] for part in about for k, v in part.items())],
+        settings=settings_table(shrink),
     )
     if found:
         values.update(
-            remarks=words.remarks(shrink, found),
             basis=words.basis(shrink, found),
             losses=words.loss_table(found),
             footprint=words.footprint_table(found),
@@ -99,17 +126,6 @@ def _page(shrink: Shrink) -> str:
             size_sentence=words.size_sentence(found),
         )
     return Page(__package__, "shrink.html", values).standalone()
-
-
-_COLOURS = {
-    "saved": "#1c2430",
-    "fitted": "#e8862a",
-    "plain_keys": "#6b7480",
-    "plain_both": "#b3bac2",
-    "audit": "#4c78a8",
-}
-# The loss axis is linear up to about here, and logarithmic above.
-_LINEAR_BELOW = 0.01
 
 
 def charts_of(shrink: Shrink) -> dict[str, Spec]:
@@ -126,90 +142,38 @@ def charts_of(shrink: Shrink) -> dict[str, Spec]:
     return charts
 
 
-def _loss_curves(found: Findings, budget: float | None) -> Spec:
-    points = [
-        {
-            "method": METHODS[row["method"]],
-            "cache": row["cache"],
-            "added": row["increase"],
-            "low": row["increase"] - (row["standard_error"] or 0),
-            "high": row["increase"] + (row["standard_error"] or 0),
-        }
-        # The saved model is drawn last, on top.
-        for row in reversed(found.curve)
-        if row["increase"] is not None
-    ]
-    ends = [0, budget or _LINEAR_BELOW, *(p[end] for p in points for end in ("low", "high"))]
-    ticks = [-1, -0.1, -0.01, 0, 0.01, 0.03, 0.1, 0.3, 1, 3, 10]
-    methods = [method for method in METHODS if any(row["method"] == method for row in found.curve)]
+def _loss_curves(found: ShrinkFindings, budget: float | None) -> Spec:
     x = {
         "field": "cache",
-        "type": "quantitative",
         "title": "key-value cache kept",
         "scale": {"domain": [0, 1]},
         "axis": {"format": ".0%", "values": [0, 0.25, 0.5, 0.75, 1]},
     }
-    scale = {"type": "symlog", "constant": _LINEAR_BELOW, "domain": [min(ends), max(ends)]}
+    domain = loss_span(found.curve, 0, budget or _LINEAR_BELOW)
+    scale = {"type": "symlog", "constant": _LINEAR_BELOW, "domain": domain}
     y = {
-        "field": "added",
-        "type": "quantitative",
-        "title": "nats added to the held-out loss",
         "scale": scale | {"nice": False, "padding": 12},
-        "axis": {"values": ticks, "format": "~g"},
+        "axis": {"values": [-1, -0.1, -0.01, 0, 0.01, 0.03, 0.1, 0.3, 1, 3, 10], "format": "~g"},
     }
-    colour = {
-        "field": "method",
-        "type": "nominal",
-        "scale": {"domain": [METHODS[m] for m in methods], "range": [_COLOURS[m] for m in methods]},
-        "legend": {"title": None, "orient": "bottom", "columns": 2},
-    }
-    drawn = {"x": x, "y": y, "color": colour}
-    tips = [{"field": "method"}, *({"field": key, "format": ".4~f"} for key in ("cache", "added"))]
-    layers: list[Spec] = [
-        {"mark": "line", "encoding": drawn},
-        {"mark": "rule", "encoding": drawn | {"y": y | {"field": "low"}, "y2": {"field": "high"}}},
-        {
-            "mark": {"type": "circle", "size": 55, "opacity": 1},
-            "encoding": drawn | {"tooltip": tips},
-        },
-    ]
-    subtitle = f"on {found.tokens['curve']:,} tokens; bars: one standard error"
-    if budget:
-        subtitle += "; dashed: the budget"
-        line = {"type": "rule", "color": "#c0392b", "strokeDash": [5, 4]}
-        layers.append({"data": {"values": [{"added": budget}]}, "mark": line, "encoding": {"y": y}})
-    return {
-        "$schema": SCHEMA,
-        "title": title_of("What a smaller cache costs", [subtitle]),
-        "width": 410,
-        "height": 260,
-        "data": {"values": points},
-        "layer": layers,
-        "config": {"axis": {"gridColor": "#eee"}},
-    }
+    drawn = {row["method"] for row in found.curve}
+    methods = {m: (label, _COLOURS[m]) for m, label in words.METHODS.items() if m in drawn}
+    title, subtitle = "What a smaller cache costs", f"on {found.tokens['curve']:,} tokens"
+    # The saved model is drawn last, on top.
+    rows = found.curve[::-1]
+    return loss_curves(rows, methods, x=x, y=y, budget=budget, title=title, subtitle=subtitle)
 
 
-def _latent_sizes(found: Findings) -> Spec:
+def _latent_sizes(found: ShrinkFindings) -> Spec:
     full = found.sizes[0]["full_size"]
-    return {
-        "$schema": SCHEMA,
-        "title": title_of("Latent size of each layer", [f"of {full}"]),
-        "width": 410,
+    x = {"field": "layer", "type": "ordinal", "axis": {"labelAngle": 0, "labelOverlap": True}}
+    y = {
+        "field": "latent_size",
+        "type": "quantitative",
+        "title": "numbers cached for a token",
+        "scale": {"domain": [0, full], "nice": False},
+    }
+    return panel("Latent size of each layer", f"of {full}", found.sizes) | {
         "height": 200,
-        "data": {"values": found.sizes},
         "mark": {"type": "bar", "color": "#4c78a8", "tooltip": True},
-        "encoding": {
-            "x": {
-                "field": "layer",
-                "type": "ordinal",
-                "axis": {"labelAngle": 0, "labelOverlap": True},
-            },
-            "y": {
-                "field": "latent_size",
-                "type": "quantitative",
-                "title": "numbers cached for a token",
-                "scale": {"domain": [0, full], "nice": False},
-            },
-        },
-        "config": {"axis": {"gridColor": "#eee"}},
+        "encoding": {"x": x, "y": y},
     }

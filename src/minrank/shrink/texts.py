@@ -1,14 +1,14 @@
-"""The windows that a shrink fits, chooses, distils and tests on.
+"""A shrink's training, validation and test windows.
 
-A text is dealt out in *stretches* of up to four windows. A test stretch is then also a long window
-that nothing was fitted or chosen on.
+A text is split in *stretches* of up to four windows. A test stretch is then also a long window that
+is in no other split.
 """
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +17,17 @@ from torch import Tensor
 
 from minrank.data.textfile import TextFile
 from minrank.errors import MinrankError, counted
-from minrank.pretrained.model import AuditedModel
-from minrank.pretrained.windows import BATCH_TOKENS, Batch, Repeats, TextTooShort, Windows
+from minrank.pretrained.model import LoadedModel
+from minrank.pretrained.windows import (
+    BATCH_TOKENS,
+    TEST,
+    TRAIN,
+    VALIDATION,
+    Repeats,
+    TextTooShort,
+    TextWindows,
+    TokenBatch,
+)
 
 LONGER = 4
 _DIGESTED = 4096
@@ -26,15 +35,14 @@ _JUMP_EVERY = 4
 # Its multiples spread evenly, however many are taken.
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
-Item = TypeVar("Item")
-Place = tuple[Windows, int, int]
+Place = tuple[TextWindows, int, int]
 """A text, one of its stretches, and a window in that stretch."""
-Reader = Callable[[TextFile, int, int | None], Windows]
+WindowReader = Callable[[TextFile, int, int | None], TextWindows]
 """Takes a file, the context and the number of tokens."""
 
 
 @dataclass(frozen=True)
-class Part:
+class WindowSet:
     """Some windows of one length. They stay on disk until their batch is asked for."""
 
     places: Sequence[Place]
@@ -43,26 +51,27 @@ class Part:
     def __len__(self) -> int:
         return len(self.places)
 
-    def batch(self, indices: Sequence[int]) -> Batch:
+    def batch(self, indices: Sequence[int]) -> TokenBatch:
         rows = []
         for windows, stretch, index in (self.places[i] for i in indices):
             ids, opening = windows.batch([stretch]).inputs[0], len(windows.before)
             body = self.context - opening
             rows.append(torch.cat([ids[:opening], ids[opening + index * body :][:body]]))
-        return Batch(torch.stack(rows), torch.stack(rows))
+        return TokenBatch(torch.stack(rows), torch.stack(rows))
 
-    def batches(self, start: int = 0) -> Iterator[Batch]:
+    def batches(self, start: int = 0) -> Iterator[TokenBatch]:
         size = max(1, BATCH_TOKENS // self.context)
         for first in range(start, len(self), size):
             yield self.batch(range(first, min(first + size, len(self))))
 
-    def at_most(self, count: int) -> "Part":
-        return Part(_spread(self.places, count), self.context)
+    def at_most(self, count: int) -> "WindowSet":
+        count = min(count, len(self))
+        return WindowSet([self.places[i * len(self) // count] for i in range(count)], self.context)
 
-    def drawn(self, count: int, seed: int) -> "Part":
+    def drawn(self, count: int, seed: int) -> "WindowSet":
         """Return up to `count` of the windows, in a random order."""
         order = np.random.default_rng(seed).permutation(len(self))[:count]
-        return Part([self.places[index] for index in order], self.context)
+        return WindowSet([self.places[index] for index in order], self.context)
 
     def text_order(self) -> list[int]:
         """Return the windows' indices as they follow each other, text by text."""
@@ -79,28 +88,31 @@ class Part:
         return hashlib.sha256(b"".join(hashes)).hexdigest()
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Texts:
-    fit: Part
-    choose: Part
-    distil: Part
-    """Every window outside the stretches to choose and test on."""
-    tests: list[tuple[str, Part]]
-    """By the name of their text. The first is the held-out part of `text`, at the fitted context."""
+    train: WindowSet
+    validation: WindowSet
+    distil: WindowSet
+    """Every window outside the validation and test stretches."""
+    tests: list[tuple[str, WindowSet]]
+    """By the name of their text. The first is the test split of `text`, at the fitted context."""
     notes: list[str]
 
     def digest(self) -> list[object]:
-        parts = [self.fit, self.choose, self.distil.at_most(_DIGESTED)]
-        return [*(part.digest() for part in parts), *((n, part.digest()) for n, part in self.tests)]
+        parts = [self.train, self.validation, self.distil.at_most(_DIGESTED)]
+        return [
+            *(split.digest() for split in parts),
+            *((n, split.digest()) for n, split in self.tests),
+        ]
 
 
-def fitting_inputs(audited: AuditedModel, ids: Int[Tensor, "b n"], first: int) -> dict[str, Any]:
+def fitting_inputs(loaded: LoadedModel, ids: Int[Tensor, "b n"], first: int) -> dict[str, Any]:
     """Return a model's arguments for windows to fit on, numbered from `first`.
 
-    Learned positions add directions of their own to keys and values, and a cut would drop those of
-    positions that it never saw. So some windows jump, after their first tokens, to later positions.
+    Learned positions add directions of their own to keys and values, and truncation would drop those
+    of positions that it never saw. So some windows jump, after their first tokens, to later ones.
     """
-    if audited.family.rotary:
+    if loaded.family.rotary:
         return {"input_ids": ids, "use_cache": False}
     count, context = ids.shape
     positions = torch.arange(context, device=ids.device).repeat(count, 1)
@@ -108,16 +120,16 @@ def fitting_inputs(audited: AuditedModel, ids: Int[Tensor, "b n"], first: int) -
         jumps, place = divmod(number, _JUMP_EVERY)
         if place == 1:
             reach = 1 - jumps * _GOLDEN_RATIO % 1
-            own[1 + context // 16 :] += round(reach * (audited.longest_context - context))
+            own[1 + context // 16 :] += round(reach * (loaded.longest_context - context))
     # With no mask, transformers would take a jump for the start of another sequence.
     mask = torch.ones_like(ids)
     return {"input_ids": ids, "position_ids": positions, "attention_mask": mask, "use_cache": False}
 
 
-def deal_texts(
+def split_texts(
     files: dict[str, TextFile],
     test_files: dict[str, TextFile],
-    read: Reader,
+    read: WindowReader,
     *,
     context: int,
     longest: int,
@@ -130,7 +142,7 @@ def deal_texts(
         at = f"{factor * context} tokens, and no further" if factor > 1 else "no longer context"
         notes.append(f"The model has {longest} positions, so the loss is also tested at {at}.")
 
-    def stretches(name: str, file: TextFile, tokens: int | None) -> Windows:
+    def stretches(name: str, file: TextFile, tokens: int | None) -> TextWindows:
         try:
             windows = read(file, factor * context, tokens and factor * tokens)
         except TextTooShort:
@@ -142,15 +154,17 @@ def deal_texts(
     each = tokens and max(tokens // len(files), 4 * context)
     texts = [stretches(name, file, each) for name, file in files.items()]
 
-    def part(role: str, fraction: int) -> Part:
-        count = each and max(1, each // context // fraction)
-        return Part([p for w in texts for p in _places(w, w.rows[role], context, count)], context)
+    def split(name: str, divisor: int) -> WindowSet:
+        count = each and max(1, each // context // divisor)
+        return WindowSet(
+            [p for w in texts for p in _places(w, w.rows[name], context, count)], context
+        )
 
-    test = part("test", 4)
+    test = split(TEST, 4)
     tests = [(", ".join(files) + " (held out)", own) for own in with_long(test)]
-    fit, choose = part("fit", 2), part("choose", 4)
+    train, validation = split(TRAIN, 2), split(VALIDATION, 4)
     used = Repeats(context)
-    for window in chain(fit.tokens(), choose.tokens()) if test_files else ():
+    for window in chain(train.tokens(), validation.tokens()) if test_files else ():
         used.add(window)
     for name, file in test_files.items():
         try:
@@ -161,41 +175,40 @@ def deal_texts(
                 "Give more text, or lower context."
             ) from error
         rows = sorted(chain(*windows.rows.values()))
-        other = Part(_places(windows, rows, context, tokens and tokens // 2 // context), context)
+        other = WindowSet(
+            _places(windows, rows, context, tokens and tokens // 2 // context), context
+        )
         met = {
             place[1] for place, own in zip(other.places, other.tokens(), strict=True) if own in used
         }
-        unmet = Part([place for place in other.places if place[1] not in met], context)
+        unmet = WindowSet([place for place in other.places if place[1] not in met], context)
         if len(unmet) < 2:
             raise MinrankError(
-                f"{file.path} repeats the text that is fitted on. Give another test_text, or none."
+                f"{file.path} repeats the training text. Give another test_text, or none."
             )
         tests += [(name, own) for own in with_long(unmet)]
         if met:
             left_out = counted(len(other) - len(unmet), "window")
-            notes.append(f"{name}: left out as repeats of the fitted text: {left_out}.")
+            notes.append(f"{name}: left out as repeats of the training text: {left_out}.")
     spare = []
     for windows in texts:
-        free = set(range(windows.stored)) - {*windows.rows["choose"], *windows.rows["test"]}
+        free = set(range(windows.stored)) - {*windows.rows[VALIDATION], *windows.rows[TEST]}
         spare += _places(windows, sorted(free), context, None)
-    return Texts(fit=fit, choose=choose, distil=Part(spare, context), tests=tests, notes=notes)
+    return Texts(train, validation, WindowSet(spare, context), tests, notes)
 
 
-def _places(windows: Windows, rows: Sequence[int], context: int, count: int | None) -> list[Place]:
+def _places(
+    windows: TextWindows, rows: Sequence[int], context: int, count: int | None
+) -> list[Place]:
     """Take a first window from every stretch before a second from any."""
     places = [(windows, row, index) for index in range(windows.context // context) for row in rows]
     return places[:count]
 
 
-def with_long(part: Part) -> list[Part]:
-    """Return a part, and about as many tokens of its whole stretches if those are longer."""
-    whole = [p for p in part.places if p[2] == 0 and p[0].context > part.context]
+def with_long(split: WindowSet) -> list[WindowSet]:
+    """Return a split, and about as many tokens of its whole stretches if those are longer."""
+    whole = [p for p in split.places if p[2] == 0 and p[0].context > split.context]
     if not whole:
-        return [part]
-    long = Part(whole, whole[0][0].context)
-    return [part, long.at_most(max(2, len(part) * part.context // long.context))]
-
-
-def _spread(items: Sequence[Item], count: int) -> list[Item]:
-    count = min(count, len(items))
-    return [items[index * len(items) // count] for index in range(count)]
+        return [split]
+    long = WindowSet(whole, whole[0][0].context)
+    return [split, long.at_most(max(2, len(split) * split.context // long.context))]

@@ -2,38 +2,38 @@
 
 from itertools import groupby
 
-from minrank.audit.wording import added_loss, read_as
 from minrank.errors import counted
+from minrank.pretrained.files import Row
+from minrank.pretrained.results import added_loss, describe_shape, read_as
 from minrank.render.tables import Table, aligned
-from minrank.shrink.files import Findings, Row, Shrink
+from minrank.shrink.files import Shrink, ShrinkFindings
+from minrank.store.out import nearby
 
 METHODS = {
     "saved": "saved model",
-    "fitted": "cut by cost",
+    "fitted": "before refinement",
     "plain_keys": "plain SVD of keys",
     "plain_both": "plain SVD of keys and values",
-    "audit": "the audit's cut",
+    "audit": "the audit's truncation",
 }
 UNFINISHED = "The shrink has not finished: run the command again with the same out."
 # Timings within this ratio of each other are the same, as far as a few steps can tell.
 _NOISE = 1.05
 
 
-def percent(share: float) -> str:
-    return f"{100 * share:.3g}%"
+def percent(fraction: float) -> str:
+    return f"{100 * fraction:.3g}%"
 
 
 def headline(shrink: Shrink) -> str:
     found, budget = shrink.findings, shrink.settings["loss_budget"]
     if found is None:
         return UNFINISHED
-    held_out, *others = found.losses
-    kept = (
-        f"keeps {percent(found.cache)} of its cache, at {added_loss(held_out)} nat of held-out loss"
-    )
+    test, *others = found.losses
+    kept = f"keeps {percent(found.cache)} of its cache, at {added_loss(test)} nat of test loss"
     if found.confirmed is None:
         worst = max(found.losses, key=lambda row: row["increase"] or 0)
-        if worst in others and (worst["increase"] or 0) > 2 * max(held_out["increase"] or 0, 0.01):
+        if worst in others and (worst["increase"] or 0) > 2 * max(test["increase"] or 0, 0.01):
             return f"The model {kept}, but {_where(worst)}."
         return f"The model {kept}."
     if found.confirmed:
@@ -42,8 +42,7 @@ def headline(shrink: Shrink) -> str:
     verb = "may miss" if all(_is_undecided(row, budget) for row in missed) else "misses"
     return (
         f"NOT confirmed: the model {verb} the budget of {budget:g} nat, with "
-        f"{', and '.join(map(_where, missed))}. It keeps {percent(found.cache)} of its cache. Fit on "
-        "text like that, raise tokens, or give a larger cache."
+        f"{', and '.join(map(_where, missed))}. It keeps {percent(found.cache)} of its cache."
     )
 
 
@@ -56,14 +55,39 @@ def _where(row: Row) -> str:
     return f"{added_loss(row)} nat on {row['text']} in windows of {row['context']:,}"
 
 
-def remarks(shrink: Shrink, found: Findings) -> list[str]:
+def statements(shrink: Shrink, out: str) -> list[str]:
+    """Return the result, the loss beside its baselines, what it saves, and what to run next."""
+    if (found := shrink.findings) is None:
+        return [UNFINISHED]
+    before, after = (own["cache_bytes_per_token"] for own in (found.before, found.after))
+    saving = f"Its cache takes {after:,} bytes a token instead of {before:,}."
+    step = f"Next: minrank.load_pretrained({out!r}) opens it."
+    if shrink.missed_budget:
+        step = "Next: add text like that to text=, raise tokens, or give a larger cache."
+    return [headline(shrink), _beside_baselines(found), saving, *_remarks(shrink, found), step]
+
+
+def _beside_baselines(found: ShrinkFindings) -> str:
+    after, before = (found.losses[0][key] for key in ("loss", "original_loss"))
+    if after is None:
+        return "Its test loss is not finite."
+    said = f"Its test loss is {after:.3f}, against {before:.3f} for the original."
+    baselines = [
+        f"{METHODS[row['method']]} adds {added_loss(row)}"
+        for row in found.curve
+        if row["method"] not in ("saved", "fitted") and abs(row["cache"] - found.cache) < 0.01
+    ]
+    return f"{said} With as much cache, {', and '.join(baselines)}." if baselines else said
+
+
+def _remarks(shrink: Shrink, found: ShrinkFindings) -> list[str]:
     """Say what a reader needs beside the headline."""
     said, model = [], shrink.model
     free = model["width"] / (2 * model["key_heads"] * model["head_size"])
     if free < 1:
         said.append(
             f"This model's keys and values both follow from a layer's input, which is {percent(free)} "
-            "of their size. So a cache of that share is free: compare with it, and not with 100%."
+            "of their size. So a cache of that size is free: compare with it, and not with 100%."
         )
     if slower := [row for row in found.speed if row["speedup"] < 1 / _NOISE]:
         cases = " and ".join(f"{1 / row['speedup']:.2f}x at batch {row['batch']}" for row in slower)
@@ -71,36 +95,33 @@ def remarks(shrink: Shrink, found: Findings) -> list[str]:
         why = " Rotary keys are rebuilt from the latent at every step." if rebuilt else ""
         said.append(f"Decoding got slower: {cases}.{why}")
     if found.after["parameters"] > 1.01 * found.before["parameters"]:
-        said.append("The weights grew: the maps that narrow the cache outweigh what was cut.")
+        said.append("The weights grew: the maps that narrow the cache outweigh what was dropped.")
     if own := found.distillation:
-        outcome = "" if own["kept"] else " It did not help on the choosing text, and was dropped."
+        outcome = (
+            "" if own["kept"] else " It did not help on the validation split, and was dropped."
+        )
         said.append(
-            f"Distillation ({counted(own['steps'], 'step')}) took the held-out loss from "
+            f"Distillation ({counted(own['steps'], 'step')}) took the added test loss from "
             f"{added_loss(own['before'])} to {added_loss(own['after'])} nat.{outcome}"
         )
     return said
 
 
 def describe_model(shrink: Shrink) -> str:
-    model, settings = shrink.model, shrink.settings
-    grouped = f" on {model['key_heads']} key heads" if model["key_heads"] < model["heads"] else ""
-    parts = "keys and values" if settings["parts"] == "both" else "keys"
-    return (
-        f"{model['type']}, {model['layers']} layers of {model['heads']} heads{grouped}, head size "
-        f"{model['head_size']}; {parts} cut by {settings['share']}"
-    )
+    parts = "keys and values" if shrink.settings["parts"] == "both" else "keys"
+    return f"{describe_shape(shrink.model)}; {parts} truncated by {shrink.settings['share']}"
 
 
-def basis(shrink: Shrink, found: Findings) -> str:
-    chosen = f", and chosen on {found.tokens['choose']:,} others" if found.tokens["choose"] else ""
+def basis(shrink: Shrink, found: ShrinkFindings) -> str:
+    validation = f" and {found.tokens['choose']:,} validation" if found.tokens["choose"] else ""
     files = "; ".join(f"{t['name']} {read_as(t['encoding'], t['field'])}" for t in shrink.texts)
     return (
-        f"Fitted on {found.tokens['fit']:,} tokens in windows of {shrink.settings['context']}"
-        f"{chosen} ({files})."
+        f"{found.tokens['fit']:,} training{validation} tokens, in windows of "
+        f"{shrink.settings['context']} ({files})."
     )
 
 
-def loss_table(found: Findings) -> Table:
+def loss_table(found: ShrinkFindings) -> Table:
     table: Table = [["text", "context", "tokens", "original loss", "nats added"]]
     for row in found.losses:
         over = " (not within the budget)" if row["within_budget"] is False else ""
@@ -109,18 +130,18 @@ def loss_table(found: Findings) -> Table:
     return table
 
 
-def curve_table(found: Findings) -> Table:
-    """The nats that each method adds, a row for each share of the cache."""
+def curve_table(found: ShrinkFindings) -> Table:
+    """The nats that each method adds, a row for each fraction of the cache."""
     methods = [method for method in METHODS if any(row["method"] == method for row in found.curve)]
     table = [["cache kept", *(METHODS[method] for method in methods)]]
     ordered = sorted(found.curve, key=lambda row: row["cache"])
-    for share, rows in groupby(ordered, key=lambda row: percent(row["cache"])):
+    for kept, rows in groupby(ordered, key=lambda row: percent(row["cache"])):
         cells = {row["method"]: added_loss(row) for row in rows}
-        table.append([share, *(cells.get(method, "") for method in methods)])
+        table.append([kept, *(cells.get(method, "") for method in methods)])
     return table
 
 
-def footprint_table(found: Findings) -> Table:
+def footprint_table(found: ShrinkFindings) -> Table:
     labels = {
         "cache_bytes_per_token": "cache, bytes a token",
         "parameters": "weights",
@@ -138,14 +159,14 @@ def footprint_table(found: Findings) -> Table:
     ]
 
 
-def size_table(found: Findings) -> Table:
+def size_table(found: ShrinkFindings) -> Table:
     return [
         [column.replace("_", " ") for column in found.sizes[0]],
         *(list(row.values()) for row in found.sizes),
     ]
 
 
-def size_sentence(found: Findings) -> str:
+def size_sentence(found: ShrinkFindings) -> str:
     names = {"latent_size": "Latents", "key_size": "Heads' keys", "value_size": "Heads' values"}
     said = []
     for key in (key for key in names if key in found.sizes[0]):
@@ -162,11 +183,11 @@ def describe_shrink(shrink: Shrink) -> str:
         return f"{title}\n\n{UNFINISHED}"
     blocks = ["\n".join([title, basis(shrink, found), *shrink.notes])]
     if found.curve:
-        heading = f"Nats added, on {found.tokens['curve']:,} of the held-out tokens:"
+        heading = f"Nats added, on {found.tokens['curve']:,} of the test tokens:"
         blocks.append(f"{heading}\n{aligned(curve_table(found))}")
     blocks += [
         f"The saved model:\n{aligned(loss_table(found))}",
         f"{aligned(footprint_table(found))}\n{size_sentence(found)}",
-        "\n".join([headline(shrink), *remarks(shrink, found)]),
+        "\n".join(statements(shrink, nearby(shrink.folder))),
     ]
     return "\n\n".join(blocks)

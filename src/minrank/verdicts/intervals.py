@@ -142,6 +142,11 @@ def student_margin(sample: Sample) -> float:
     return _t_quantile(sample.groups) * error
 
 
+def upper_margin(sample: Sample) -> float:
+    """Return how far the true mean of an unbounded loss may lie over that of two or more groups."""
+    return _margin(sample.deviations, _unseen(sample.deviations, sample.elsewhere))
+
+
 def _seed_noise(means: Floats) -> list[Noise]:
     """A single seed does not show its error."""
     if len(means) < 2:
@@ -162,10 +167,7 @@ def _sequence_noise(loss: Sample, extremes: tuple[float, float] | None = None) -
         below = min(_margin(-loss.deviations, -least), -least)
         above = min(_margin(loss.deviations, most), most)
     else:
-        below, above = (
-            _margin(side * loss.deviations, _unseen(side * loss.deviations, side * loss.elsewhere))
-            for side in (-1, 1)
-        )
+        below, above = upper_margin(weighted_sum([(-1, loss)])), upper_margin(loss)
     if loss.groups < FEWEST_GROUPS and not extremes:
         above = math.inf
     return Noise(source="sequences", count=loss.sequences, below=below, above=above)
