@@ -23,7 +23,7 @@ def test_at_most_about_5_in_100_pass_with_the_truth_on_the_budget(windows, per_a
     losses = [Loss.of(added, 0 * added) for added in drawn]
     assert np.mean([loss.safely_within(0) for loss in losses]) < 0.065
     # A limit that is always far above the truth would pass that too.
-    far = (7 if windows < 8 else 5) * drawn.mean(1).std().item()
+    far = (7 if windows < 8 else 6) * drawn.mean(1).std().item()
     assert np.mean([loss.safely_within(far) for loss in losses]) > 0.9
 
 

@@ -24,7 +24,7 @@ AnySize = TypeVar("AnySize", int, float)
 
 _BLOCKS = 8
 # In standard deviations. A few windows can all lack the large losses that real text has.
-_LEAST_UNSEEN = 2.5
+_LEAST_UNSEEN = 2.0
 # Scored at once. A second copy of all the logits would be the audit's largest array.
 _POSITIONS = 16
 # The loss in nats, and the logits relative to their spread. Half precision rounds this much itself.

@@ -75,7 +75,7 @@ class TextWindows:
         self.before, self.after = _special_tokens(tokenizer, loaded.family.causal)
         self.body = context - len(self.before) - len(self.after)
         self.notes: list[str] = []
-        if not audited.family.causal and tokenizer.mask_token_id is None:
+        if not loaded.family.causal and tokenizer.mask_token_id is None:
             raise MinrankError(
                 f"The tokenizer of {loaded.name} has no mask token, so there is no masked-token "
                 "loss. Save the model with its own tokenizer."

@@ -178,7 +178,7 @@ def _is_done(folder: ShrinkFolder, earlier: Shrink, plan: Shrink) -> bool:
 
 def _settle(settings: ShrinkSettings, loaded: LoadedModel) -> ShrinkSettings:
     """Fill in what follows from the model, and refuse what it cannot do."""
-    if not audited.family.causal:
+    if not loaded.family.causal:
         raise MinrankError(
             f"{loaded.name} is an encoder, and has no cache to shrink. Give a causal language "
             "model, or measure this one with `minrank audit`."
