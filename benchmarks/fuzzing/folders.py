@@ -21,8 +21,8 @@ from fuzzing.changes import ODD_VALUES, change_bytes, change_value, command
 from minrank.audit.files import AuditFolder
 from minrank.dashboard.app import make_app
 from minrank.errors import MinrankError
-from minrank.registry import open_results
 from minrank.render.export import export_table
+from minrank.render.results import open_results
 from minrank.render.run_charts import run_charts
 from minrank.store.out import OutFolder
 

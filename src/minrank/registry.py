@@ -4,14 +4,6 @@ Entries are import paths, so that a command loads only what it uses.
 """
 
 from dataclasses import dataclass
-from pkgutil import resolve_name
-from typing import TYPE_CHECKING
-
-from minrank.errors import MinrankError
-
-if TYPE_CHECKING:
-    from minrank.render.results import Results
-    from minrank.store.out import OutFolder
 
 
 @dataclass(frozen=True)
@@ -63,13 +55,3 @@ KINDS = {
     "reproduction": "minrank.reproduce.results:ReproductionResults",
 }
 """The `Results` class for each `kind` that a folder's minrank.json can state."""
-
-
-def open_results(folder: "OutFolder") -> "Results":
-    kind = str(folder.read_manifest()["kind"])
-    if kind not in KINDS:
-        raise MinrankError(
-            f"{folder.path} holds a {kind}, which this minrank cannot read. Upgrade minrank."
-        )
-    results: Results = resolve_name(KINDS[kind])(folder)
-    return results

@@ -12,8 +12,8 @@ from helpers import summary
 from minrank import Witness
 from minrank.certify.results import certificate_lines
 from minrank.cli.main import main
-from minrank.registry import open_results
 from minrank.render.export import export_figure
+from minrank.render.results import open_results
 from minrank.render.tables import cell
 from minrank.store.files import DamagedFile
 from minrank.store.out import OutFolder

@@ -1,4 +1,4 @@
-"""Damage to a stored file gives the right result or a flag, and the same command mends it."""
+"""Damage to a stored file gives the right result or a flag, and the same command repairs it."""
 
 import random
 import shutil
@@ -13,8 +13,9 @@ from dashboard_client import dashboard
 from helpers import ROOT, attention_data, rows, sweep
 
 import minrank
-from minrank.registry import KINDS, open_results
+from minrank.registry import KINDS
 from minrank.render.page import Page
+from minrank.render.results import open_results
 from minrank.store.out import OutFolder
 
 STORED = ROOT / "tests/stored/1"
@@ -74,7 +75,7 @@ def answers(out="out"):
 
 
 @pytest.mark.parametrize("name", RUN_FILES + FOLDER_FILES)
-def test_random_damage_is_harmless_or_flagged_and_then_mended(original, cli, name):
+def test_random_damage_is_harmless_or_flagged_and_then_repaired(original, cli, name):
     right = answers(original / "out")
     for damage in (cut, empty, delete, change_a_bit):
         rng = random.Random(f"{name} {damage.__name__} {len(list(Path().iterdir()))}")

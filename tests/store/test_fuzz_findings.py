@@ -104,7 +104,7 @@ def test_the_quadratic_bound_takes_a_code_of_any_size(size):
     assert math.comb(rank + 1, 2) < size <= math.comb(rank + 2, 2)
 
 
-def test_a_lost_comparison_is_flagged_and_mended(cli):
+def test_a_lost_comparison_is_flagged_and_repaired(cli):
     arguments = ["train", "-m", "rank=1,2", "trainer.max_steps=2", "logger=csv", "out=compared"]
     assert cli(*arguments, "against=parameters")[0] == 0
     Path("compared/comparison.json").unlink()

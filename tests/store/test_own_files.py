@@ -13,7 +13,7 @@ import minrank
 from minrank.render.page import Page
 from minrank.shrink import fit, measure, refining
 from minrank.store import owned
-from minrank.store.owned import NotOurs, OwnedFiles
+from minrank.store.owned import OwnedFiles
 
 PRETRAINED = ["checkpoint=./tiny-gpt2", "text=text.txt", "logger=csv", "out=out"]
 COMMANDS = {
@@ -74,7 +74,7 @@ def test_a_fine_tuned_model_and_what_lies_beside_it_stay(cli, source):
     assert Path("out/model/.DS_Store").exists()
 
 
-def test_a_kill_while_the_model_is_put_in_place_is_mended(cli, monkeypatch):
+def test_a_kill_while_the_model_is_put_in_place_is_repaired(cli, monkeypatch):
     start(cli, "shrink", "2")
     replace = Path.replace
 
@@ -103,22 +103,21 @@ def test_a_kill_while_the_model_is_put_in_place_is_mended(cli, monkeypatch):
         ("reproduction", "figures/exponential_in_bits.csv", "new"),
     ],
 )
-def test_a_changed_file_stays_and_an_untouched_one_is_replaced(cli, kind, name, source):
+def test_a_changed_file_is_kept_and_an_untouched_one_is_replaced(cli, kind, name, source):
     start(cli, kind, source)
     file = Path("out", name)
-    untouched = file.read_bytes()
+    untouched, kept = file.read_bytes(), file.with_stem(f"{file.stem}.kept-1")
     if kind == "certificate":
         file.write_text(json.dumps(json.loads(untouched) | {"code": "my own"}))
     else:
         file.write_bytes(untouched + b"my own,row\r\n")
     changed = file.read_bytes()
     code, _, err = cli(*COMMANDS[kind])
-    assert (code, name in err.splitlines()[-1]) == (2, True)
-    cli("report", "out")
-    assert file.read_bytes() == changed
-    file.write_bytes(untouched)
+    assert (code, kept.name in err, kept.read_bytes()) == (0, True, changed)
+    assert file.read_bytes() != changed
+    before = set(Path("out").rglob("*.kept-*"))
     assert cli(*COMMANDS[kind])[0] == cli("report", "out")[0] == 0
-    assert source == "new" or file.read_bytes() != untouched
+    assert set(Path("out").rglob("*.kept-*")) == before
 
 
 def test_an_export_follows_the_results_and_leaves_the_users_files(cli):
@@ -127,15 +126,15 @@ def test_an_export_follows_the_results_and_leaves_the_users_files(cli):
     figure.parent.mkdir()
     figure.write_text("drawn by hand")
     code, _, err = cli("report", "out", "export=svg,tex")
-    assert (code, "error_floors.svg" in err, figure.read_text()) == (2, True, "drawn by hand")
-    figure.unlink()
-    first = table.read_text()
+    assert (code, "error_floors.kept-1.svg" in err) == (0, True)
+    assert figure.with_stem("error_floors.kept-1").read_text() == "drawn by hand"
+    first, kept = table.read_text(), table.with_stem("error_floors.kept-1")
     cli("certify", "out=out", "bits=8")
     assert cli("report", "out", "export=svg,tex")[0] == 0
-    assert table.read_text() != first
+    assert (table.read_text() != first, kept.exists()) == (True, False)
     table.write_text(first + "% my caption")
-    assert cli("report", "out", "export=tex")[0] == 2
-    assert table.read_text().endswith("my caption")
+    assert cli("report", "out", "export=tex")[0] == 0
+    assert kept.read_text().endswith("my caption")
 
 
 def test_the_record_outlasts_a_kill_a_torn_line_and_other_line_endings(monkeypatch):
@@ -152,8 +151,9 @@ def test_the_record_outlasts_a_kill_a_torn_line_and_other_line_endings(monkeypat
         assert file.read_text() == text
     file.rename("b.tex")
     file.symlink_to("b.tex")
-    with pytest.raises(NotOurs):
-        OwnedFiles(Path.cwd()).write({file: "five\n"})
+    OwnedFiles(Path.cwd()).write({file: "five\n"})
+    assert [path.name for path in Path().glob("*.kept-*")] == ["a.kept-1.tex"]
+    assert (file.read_text(), Path("a.kept-1.tex").read_text()) == ("five\n", "four\n")
 
 
 def test_a_sweep_goes_on_and_keeps_what_the_user_changed(cli):

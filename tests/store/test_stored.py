@@ -12,7 +12,8 @@ from helpers import STORED, rows, summary
 
 import minrank
 from minrank.audit.files import AuditFolder
-from minrank.registry import KINDS, open_results
+from minrank.registry import KINDS
+from minrank.render.results import open_results
 from minrank.store.files import FORMAT
 from minrank.store.out import OutFolder
 

@@ -19,7 +19,7 @@ from minrank.models.constructions import (
     tabulate,
 )
 from minrank.models.mixers.kernel import SketchMixer
-from minrank.registry import open_results
+from minrank.render.results import open_results
 from minrank.signature import NONNEGATIVE_KERNEL, Traits
 from minrank.store.out import OutFolder
 from minrank.tasks.min_ip import stratified

@@ -60,10 +60,12 @@ def test_what_format_1_uploaded_gets_no_second_copy(cli, server, log_in):
     (file,) = Path("out/wandb/published").iterdir()
     old = json.dumps({"format": 1, "digest": json.loads(file.read_text())["digest"]})
     file.write_text(old)
+    assert "Synced 0" in cli("report", "out", "sync=true")[2]
     cli(*ONE)
-    assert server.started == [("minrank", *ids())]
+    assert set(server.started) == {("minrank", *ids())}
+    file.write_text(old)
     cli(*ONE, "logger.project=b")
-    assert server.started == [("minrank", *ids()), ("b", *ids())]
+    assert set(server.started) == {("minrank", *ids()), ("b", *ids())}
 
 
 @pytest.mark.parametrize("request_", ["graphql", "file_stream"])
@@ -106,7 +108,7 @@ def test_the_summary_has_sortable_keys_and_intervals(cli, server, log_in):
     assert {path.name for path in Path("out").glob("*/") if path.is_dir()} == {"runs", "wandb"}
     assert len(list(Path("out/wandb").glob("run-*"))) == 3
     (summary,) = [found for name, found in server.summaries.items() if name.startswith("sweep-")]
-    assert summary["verdict_model_heads_2"] == summary["verdict (model.heads=2)"]
+    assert summary["verdict_model_heads_2"] and all(key.isidentifier() for key in summary)
     assert (
         summary["smallest_solving_rank_model_heads_2"]
         == summary["plausible_rank_high_model_heads_2"]

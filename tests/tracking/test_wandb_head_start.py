@@ -14,7 +14,7 @@ WITH_WANDB = [{"logger._target_": "minrank.WandbLogger"}]
 
 
 def clients():
-    return [p for p in psutil.Process().children() if "minrank.tracking.standby" in p.cmdline()]
+    return [p for p in psutil.Process().children() if "minrank.tracking.client" in p.cmdline()]
 
 
 @pytest.fixture

@@ -105,7 +105,6 @@ def _run(job: PretrainedJob, files: dict[str, TextFile], settings: AuditSettings
     folder = job.take_folder(AuditFolder)
     with suppress(DamagedFile):
         refuse_another_model(folder, folder.read_audit().model, model)
-    folder.require_ours()
     job.write_manifest(folder)
     plan = {"model": model, "settings": asdict(settings), "texts": texts}
     write_json(folder.plan, plan | origin(), sealed=True)

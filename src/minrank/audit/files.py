@@ -1,6 +1,5 @@
 """An audit's settings and results, and the folder that stores them. Its reports are derived."""
 
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from os import PathLike, fspath
 from pathlib import Path
@@ -28,7 +27,6 @@ from minrank.store.files import (
     require_unchanged,
     write_json,
 )
-from minrank.store.owned import OwnedFiles
 
 HeadSharing = Literal["group", "head"]
 AuditMethod = Literal["none", "plain", "whitened", "allotted"]
@@ -134,13 +132,6 @@ class AuditFolder(PretrainedFolder):
             self.heads: csv_text(audit.heads, first=("layer", "head", "text")),
             self.truncation: csv_text(audit.truncation, first=("method", "rank", "loss", "text")),
         }
-
-    def require_ours(self) -> None:
-        """Refuse a folder in which another audit would replace the user's work."""
-        owned = OwnedFiles(self.path)
-        with suppress(DamagedFile), blaming(self.path):
-            owned.claim(self.tables(self.read_audit()))
-        owned.require([self.heads, self.truncation])
 
     def findings(self, text_id: str) -> Path:
         return self.path / "texts" / f"{text_id}.json"

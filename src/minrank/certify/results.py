@@ -1,7 +1,6 @@
 """A stored certificate: what it states, in words, as a table and as a chart."""
 
 import shlex
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from operator import attrgetter
@@ -18,7 +17,7 @@ from minrank.render.tables import as_table
 from minrank.render.view import Spec
 from minrank.store.files import DamagedFile, json_text
 from minrank.store.out import nearby
-from minrank.store.owned import OwnedFiles, remove_derived, write_derived
+from minrank.store.owned import remove_derived, write_derived
 from minrank.theory.checker import Refused, check, read_certificate
 from minrank.theory.rounding import Floor, exact, short
 from minrank.verdicts.wording import Line, sentence
@@ -39,18 +38,11 @@ class CertificateResults(Results):
         return self.folder.path / "certificate.json"
 
     def store(self, certificate: dict[str, Any]) -> None:
-        owned = OwnedFiles(self.folder.path)
-        if not owned.knows(self.file):
-            # An earlier release kept no record, but its summary says what it certified.
-            with suppress(DamagedFile):
-                if str(self.summary().get("sentence")).startswith(sentence(self.lines()[:1])):
-                    owned.claim_files([self.file])
-        owned.require([self.file])
         self.folder.write_manifest("certificate")
         # These would describe the certificate that is replaced.
         for derived in (self.folder.summary, self.folder.report):
             remove_derived(derived)
-        owned.write({self.file: json_text(certificate)})
+        write_derived(self.file, json_text(certificate))
 
     def rebuild(self) -> tuple[str, bool]:
         charts, tables = self.exhibits()

@@ -6,7 +6,7 @@ and list what is pending or failed. The exit code is 1 if anything is.
 keys:
   sync=false   true uploads the folder's offline runs to W&B
   export=      any of pdf,svg,png,csv,tex: write every chart and table in those formats. A file that
-               you changed is left as it is, and named
+               you changed is kept under another name
 
 example:
   minrank report outputs/my-sweep sync=true
@@ -21,8 +21,8 @@ from typing import Literal
 from minrank.config.arguments import Flags, read_keys, split_paths
 from minrank.errors import MinrankError, counted
 from minrank.limits import Several
-from minrank.registry import open_results
 from minrank.render.export import FigureFormat, TableFormat, export_all
+from minrank.render.results import open_results
 from minrank.store.out import OutFolder, nearby
 from minrank.tracking.publisher import Publisher, sync
 

@@ -10,8 +10,7 @@ from pathlib import Path
 from minrank.config.catalog import Settings
 from minrank.config.run_settings import SHA, deciding
 from minrank.errors import MinrankError
-from minrank.registry import open_results
-from minrank.render.results import Listing, Results, State
+from minrank.render.results import Listing, Results, State, open_results
 from minrank.store.out import OutFolder
 
 _OWN_FOLDERS = ("runs", "wandb", "slurm", "figures", "tables")

@@ -34,14 +34,11 @@ class Publication:
 
 
 class PretrainedResults(Results):
+    uploads = "minrank.pretrained.uploads:PretrainedUploads"
+
     def publication(self) -> Publication | None:
         """Return None while there is nothing to publish."""
         raise NotImplementedError
-
-    def uploads(self, mode: str) -> Any:
-        from minrank.pretrained.uploads import PretrainedUploads
-
-        return PretrainedUploads(self.folder, mode)
 
 
 def shared_model(model: Row) -> Row:

@@ -1,18 +1,19 @@
 """An audit or a shrink in W&B: one run with its tables, its charts and its summary."""
 
-from typing import Any, cast
+from typing import Any
 
 import wandb
 
 from minrank.pretrained.results import PretrainedResults, shared_model
-from minrank.registry import open_results
 from minrank.render.export import export_figure
 from minrank.tracking.uploads import Uploads, digest_of, say, table_of, with_sortable_keys
 
 
 class PretrainedUploads(Uploads):
+    results: PretrainedResults
+
     def finish(self) -> None:
-        own = cast(PretrainedResults, open_results(self.folder)).publication()
+        own = self.results.publication()
         if own is None:
             return
         kind, record, digest = self.manifest["kind"], own.record, digest_of(own.identity)

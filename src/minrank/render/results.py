@@ -4,9 +4,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PureWindowsPath
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from pkgutil import resolve_name
+from typing import Any, ClassVar, Literal
 
 from minrank.config.catalog import Settings
+from minrank.errors import MinrankError
+from minrank.registry import KINDS
 from minrank.render.charts import Charts
 from minrank.render.page import Page
 from minrank.render.tables import Table
@@ -16,9 +19,6 @@ from minrank.store.run import RunSoFar
 from minrank.verdicts.labels import describe
 from minrank.verdicts.verdict import Verdict
 from minrank.verdicts.wording import Line
-
-if TYPE_CHECKING:
-    from minrank.tracking.uploads import Uploads
 
 Exhibits = tuple[Charts, dict[str, Table]]
 """Charts and tables, by the names that they are exported under."""
@@ -77,6 +77,8 @@ class Results:
 
     comparable: ClassVar[bool] = False
     """Whether it has `verdicts` to lay beside those of other folders."""
+    uploads: ClassVar[str]
+    """For a kind that takes `logger=wandb`, the import path of its subclass of `Uploads`."""
 
     def __init__(self, folder: OutFolder) -> None:
         self.folder = folder
@@ -147,9 +149,15 @@ class Results:
         return False
 
     def rebuild(self) -> tuple[str, bool]:
-        """Write the derived files again. Return what to print, and whether all is whole and sound."""
+        """Write the derived files again. Return what to print, and whether all is whole and intact."""
         raise NotImplementedError
 
-    def uploads(self, mode: str) -> "Uploads":
-        """Return what copies the folder to W&B. Only a kind that takes `logger=wandb` is asked."""
-        raise NotImplementedError
+
+def open_results(folder: OutFolder) -> Results:
+    kind = str(folder.read_manifest()["kind"])
+    if kind not in KINDS:
+        raise MinrankError(
+            f"{folder.path} holds a {kind}, which this minrank cannot read. Upgrade minrank."
+        )
+    results: Results = resolve_name(KINDS[kind])(folder)
+    return results

@@ -14,7 +14,7 @@ from minrank.reproduce.claims import Claim, Lab, Paper
 from minrank.reproduce.results import ReproductionResults, describe_claim
 from minrank.store.files import csv_text
 from minrank.store.out import OutFolder
-from minrank.store.owned import Contents, OwnedFiles
+from minrank.store.owned import FileContents, OwnedFiles
 from minrank.store.provenance import invoked
 
 
@@ -50,7 +50,6 @@ def reproduce(
     entries: list[dict[str, Any]] = []
     results = ReproductionResults(folder)
     with folder.locked(show):
-        results.require_ours()
         folder.write_manifest("reproduction")
         for claim in claims:
             # The command would not resume one of the claim's sweeps, given that as its out.
@@ -63,7 +62,7 @@ def reproduce(
     return all(entry["chart"] for entry in entries)
 
 
-def _measure(claim: Claim, lab: Lab, folder: OutFolder) -> tuple[dict[str, Any], Contents]:
+def _measure(claim: Claim, lab: Lab, folder: OutFolder) -> tuple[dict[str, Any], FileContents]:
     """Return the claim's entry, and its files in figures/."""
     entry: dict[str, Any] = {"claim": claim.name}
     entry |= {key: getattr(claim, key) for key in ("paper", "source", "statement", "criterion")}
@@ -80,7 +79,7 @@ def _measure(claim: Claim, lab: Lab, folder: OutFolder) -> tuple[dict[str, Any],
             "chart": None,
         }, {}
     chart = figure(finding.figure, finding.rows)
-    figures: Contents = {
+    figures: FileContents = {
         folder.path / "figures" / f"{claim.name}.csv": csv_text(finding.rows),
         folder.path / "figures" / f"{claim.name}.pdf": export_figure(
             for_paper(chart, View()), "pdf"

@@ -1,6 +1,5 @@
 """Measured claims, as claims.csv, summary.json and the report."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +10,13 @@ from minrank.render.results import Exhibits, Results
 from minrank.render.tables import as_table
 from minrank.render.view import Spec
 from minrank.store.files import (
-    DamagedFile,
     blaming,
     csv_text,
     json_text,
     read_json,
     write_json,
 )
-from minrank.store.owned import OwnedFiles, write_derived
+from minrank.store.owned import write_derived
 from minrank.store.provenance import provenance
 from minrank.store.upgrade import charts_in_report
 
@@ -36,13 +34,6 @@ class ReproductionResults(Results):
     @property
     def charts_file(self) -> Path:
         return self.folder.path / "charts.json"
-
-    def require_ours(self) -> None:
-        """Refuse a folder in which new claims would replace a table that the user changed."""
-        owned = OwnedFiles(self.folder.path)
-        with suppress(DamagedFile), blaming(self.folder.summary):
-            owned.claim({self.table: csv_text(self.summary().get("claims", []), _COLUMNS)})
-        owned.require([self.table])
 
     def store(self, entries: list[Entry], total: int, seed: int) -> None:
         rows = [{key: value for key, value in entry.items() if key != "chart"} for entry in entries]
@@ -67,8 +58,7 @@ class ReproductionResults(Results):
         if not self.charts_file.exists():
             self._write_charts(charts)
         write_derived(self.folder.report, page)
-        self.require_ours()
-        OwnedFiles(self.folder.path).write({self.table: csv_text(claims, _COLUMNS)})
+        write_derived(self.table, csv_text(claims, _COLUMNS))
         return "\n".join(said), summary["complete"] and not any(map(_failed, claims))
 
     def settings(self) -> Settings:

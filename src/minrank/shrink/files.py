@@ -126,14 +126,13 @@ class ShrinkFolder(PretrainedFolder):
             self.record, {k: v for k, v in asdict(shrink).items() if k != "out"}, sealed=True
         )
 
-    def tables(self, shrink: Shrink | None) -> dict[Path, str]:
-        found = shrink and shrink.findings
+    def tables(self, shrink: Shrink) -> dict[Path, str]:
+        found = shrink.findings
         return {self.path / f"{name}.csv": csv_text(getattr(found, name, [])) for name in TABLES}
 
     def require_ours(self, earlier: Shrink | None) -> None:
-        """Refuse a folder in which another shrink would replace the user's work."""
+        """Refuse a folder in which another shrink would replace the user's work on its model."""
         owned = OwnedFiles(self.path)
-        owned.claim(self.tables(earlier))
         if (
             earlier
             and earlier.findings
@@ -147,7 +146,6 @@ class ShrinkFolder(PretrainedFolder):
                 if path.is_file() and asdict(checksum_of(path)) == own
             )
         owned.require_folder(self.model)
-        owned.require(self.tables(None))
 
     def clear_leftovers(self) -> None:
         """Remove what a killed command was writing. Only the holder of the lock may."""

@@ -1,4 +1,8 @@
-"""Which files of a folder are as minrank wrote them. No other may be replaced or removed."""
+"""Writes into a folder without losing the user's work.
+
+A file that minrank did not write, or that was changed since, is renamed before its name is used
+again. Only a folder of files that belong together, such as a shrunk model, stops the command.
+"""
 
 import hashlib
 import os
@@ -11,22 +15,14 @@ from itertools import count
 from pathlib import Path
 
 from minrank.errors import MinrankError, WriteError
-from minrank.store.files import remove, write_atomic
+from minrank.store.files import encoded, remove, write_atomic
 
-Contents = Mapping[Path, bytes | str]
+FileContents = Mapping[Path, bytes | str]
 
 _CHUNK = 2**20
 _MOST_NAMED = 3
-
-
-class NotOurs(MinrankError):
-    def __init__(self, paths: Iterable[Path]) -> None:
-        names = sorted(map(str, paths))
-        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-        super().__init__(
-            f"{', '.join(names[:_MOST_NAMED])}{more}: minrank replaces only what it wrote and is "
-            f"unchanged. Move or delete {'them' if names[1:] else 'it'}, then run the command again."
-        )
+# Earlier releases kept no record, and these differ each time that they are written.
+_OURS_UNLESS_RECORDED = ("summary.json", "report.html")
 
 
 class OwnedFiles:
@@ -45,36 +41,38 @@ class OwnedFiles:
         with suppress(FileNotFoundError):
             self._lines.update(self.record.read_bytes().splitlines())
 
-    def require(self, paths: Iterable[Path]) -> None:
-        """Raise NotOurs unless each of these may be replaced."""
-        if foreign := [path for path in paths if not self._is_ours(path)]:
-            raise NotOurs(foreign)
+    def write(self, files: FileContents) -> None:
+        """A file that already holds what would be written counts as ours, whoever wrote it."""
+        changed = [path for path in files if self.holds_changes(path)]
+        self._add(self._line(path, [encoded(data)]) for path, data in files.items())
+        for path, data in files.items():
+            if path in changed and self.holds_changes(path):
+                set_aside(path)
+            write_atomic(path, data)
+
+    def holds_changes(self, path: Path) -> bool:
+        if path.name in _OURS_UNLESS_RECORDED and not self.knows(path):
+            return False
+        return path.is_file() and not self._is_ours(path)
 
     def knows(self, path: Path) -> bool:
         """Whether any version of this file is on record."""
         return any(line.endswith(self._name(path)) for line in self._lines)
 
-    def claim(self, files: Contents) -> None:
-        """Count these contents as ours, as for a table that an earlier release wrote with no record."""
-        self._add(self._line(path, [_encoded(data)]) for path, data in files.items())
-
     def claim_files(self, paths: Iterable[Path]) -> None:
         """Count these files as ours as they now are."""
         self._add(self._line_of_file(path, path) for path in paths)
 
-    def write(self, files: Contents) -> None:
-        """Write those that may be written, and then raise NotOurs for any others."""
-        self.claim(files)
-        foreign = [path for path in files if not self._is_ours(path)]
-        for path, data in files.items():
-            if path not in foreign:
-                write_atomic(path, data)
-        if foreign:
-            raise NotOurs(foreign)
-
     def require_folder(self, folder: Path) -> None:
         """A file that was added to a folder may rest on the rest, as an adapter does on its model."""
-        self.require([folder] if folder.is_file() else _entries(folder))
+        paths = [folder] if folder.is_file() else _entries(folder)
+        if names := sorted(str(path) for path in paths if not self._is_ours(path)):
+            more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+            raise MinrankError(
+                f"{', '.join(names[:_MOST_NAMED])}{more}: minrank replaces only what it wrote and "
+                f"is unchanged. Move or delete {'them' if names[1:] else 'it'}, then run the "
+                "command again."
+            )
 
     def replace_folder(self, folder: Path, draft: Path) -> None:
         """Put the files of `draft` in the place of those of `folder`."""
@@ -89,22 +87,12 @@ class OwnedFiles:
             path.replace(target)
 
     def _is_ours(self, path: Path) -> bool:
-        if path.is_symlink() or path.is_dir():
+        if path.is_symlink():
             return False
-        if not path.exists():
-            return True
         if (line := self._line_of_file(path, path)) not in self._lines:
             # Another command may have written it just now.
             self._read()
         return line in self._lines
-
-    def holds_changes(self, path: Path) -> bool:
-        """Earlier releases kept no record. Of their files, only a table is likely to be edited."""
-        return (
-            path.is_file()
-            and not self._is_ours(path)
-            and (self.knows(path) or path.suffix == ".csv")
-        )
 
     def _line_of_file(self, path: Path, source: Path) -> bytes:
         with source.open("rb") as file:
@@ -136,21 +124,13 @@ class OwnedFiles:
                 file.flush()
                 os.fsync(file.fileno())
         except OSError as error:
-            raise WriteError(
-                f"Cannot write {self.record}: {error.strerror}. Free space or fix the permissions, "
-                "then run the command again."
-            ) from error
+            raise WriteError.of(self.record, error) from error
         self._lines |= new
 
 
 def write_derived(path: Path, text: str) -> None:
-    """Write a file that every command brings up to date, so that no change to it may stop one."""
-    owned = OwnedFiles(path.parent)
-    was_changed = owned.holds_changes(path)
-    owned.claim({path: text})
-    if was_changed and owned.holds_changes(path):
-        set_aside(path)
-    write_atomic(path, text)
+    """Write a file at the top of an `out` folder."""
+    OwnedFiles(path.parent).write({path: text})
 
 
 def remove_derived(path: Path) -> None:
@@ -182,7 +162,3 @@ def _entries(folder: Path) -> list[Path]:
             part.startswith((".", "__pycache__")) for part in path.relative_to(folder).parts
         )
     ]
-
-
-def _encoded(data: bytes | str) -> bytes:
-    return data.encode(errors="backslashreplace") if isinstance(data, str) else data

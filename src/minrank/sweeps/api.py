@@ -10,8 +10,8 @@ from minrank.data.arrays import Arrays, pack
 from minrank.errors import MinrankError
 from minrank.models.base import Model
 from minrank.models.mixers.base import Mixer
-from minrank.registry import open_results
 from minrank.render import vega
+from minrank.render.results import open_results
 from minrank.store.files import write_atomic
 from minrank.store.out import OutFolder, PathName
 from minrank.store.run import Run

@@ -9,7 +9,7 @@ from copy import copy
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minrank.config.catalog import Settings
 from minrank.errors import counted
@@ -26,10 +26,6 @@ from minrank.verdicts.comparison import Comparison
 from minrank.verdicts.labels import describe, subject
 from minrank.verdicts.statements import Checkpoint
 from minrank.verdicts.verdict import Verdict
-
-if TYPE_CHECKING:
-    from minrank.tracking.uploads import Uploads
-
 
 COLUMNS = (
     "run_id",
@@ -52,6 +48,7 @@ _MOST_CHARTED, _MOST_LISTED = 100, 4
 class SweepResults(Results):
     kind = "sweep"
     comparable = True
+    uploads = "minrank.sweeps.uploads:SweepUploads"
 
     @property
     def comparison_file(self) -> Path:
@@ -216,11 +213,6 @@ class SweepResults(Results):
     def changes_unseen(self) -> bool:
         """What is said of a submitted run comes from SLURM."""
         return any(job.state != "ended" for job in self.sweep._jobs.values())
-
-    def uploads(self, mode: str) -> "Uploads":
-        from minrank.sweeps.uploads import SweepUploads
-
-        return SweepUploads(self.folder, mode, self.read)
 
 
 def _latest(run: RunSoFar) -> dict[str, Any]:

@@ -4,7 +4,6 @@ Each run is logged from its first step, so publishing again after any interrupti
 W&B run.
 """
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
@@ -14,11 +13,11 @@ import wandb
 
 from minrank.config.catalog import Settings
 from minrank.errors import MinrankError
-from minrank.store.out import OutFolder
 from minrank.store.run import History, Run
 from minrank.store.sharing import for_sharing, without_folders
 from minrank.sweeps.record import Sweep, shared_settings
-from minrank.tracking import publisher as agent
+from minrank.sweeps.results import SweepResults
+from minrank.tracking.publisher import Orders
 from minrank.tracking.uploads import Uploads, digest_of, table_of, with_sortable_keys
 from minrank.verdicts.labels import Labels, describe
 from minrank.verdicts.verdict import Verdict
@@ -29,9 +28,10 @@ _OUTCOME = ("status", "solved", "steps", "best_step", "cause", "parameters", "st
 
 
 class SweepUploads(Uploads):
-    def __init__(self, folder: OutFolder, mode: str, read: Callable[[], Sweep]) -> None:
-        super().__init__(folder, mode)
-        self.read = read
+    results: SweepResults
+
+    def __init__(self, results: SweepResults, orders: Orders, mode: str) -> None:
+        super().__init__(results, orders, mode)
         self.known: dict[str, Settings] = {}
         self.waiting: dict[str, Settings] = {}
         self.labels = Labels([])
@@ -73,7 +73,7 @@ class SweepUploads(Uploads):
     def finish(self) -> None:
         for run_id in self.followed:
             self._start(run_id, partial(self._abandon, run_id))
-        sweep, key = self.read(), f"sweep-{self.manifest['id']}"
+        sweep, key = self.results.read(), f"sweep-{self.manifest['id']}"
         digest = digest_of([sweep.rows(), [verdict.sentence for verdict in sweep.verdicts]])
         several = sweep.runs and len(sweep.runs) + len(sweep.pending) > 1
         if several and self._is_wanted(key) and self._published(key) != digest:
@@ -88,7 +88,7 @@ class SweepUploads(Uploads):
     def _publish(self, result: Run) -> None:
         digest = digest_of([result.status, result.cause, result.steps, result.metrics])
         # An agent may propose what has been trained before, and still waits for its metric.
-        is_new = self._published(result.run_id) != digest or self._is_trial(result)
+        is_new = self._published(result.run_id) != digest or result.run_id in self.trials
         if self._is_wanted(result.run_id) and is_new:
             self._start(result.run_id, partial(self._log_result, result, result.history(), digest))
             self.followed.discard(result.run_id)
@@ -107,15 +107,12 @@ class SweepUploads(Uploads):
         outcome = {key: getattr(result, key) for key in _OUTCOME}
         outcome["cause"] = result.cause and without_folders(result.cause, result.settings)
         run.summary.update(result.metrics | outcome)
-        if self._is_trial(result) and result.status == "ok":
-            # Whichever metric the agent tunes by, it must not see the data that judge.
+        if result.run_id in self.trials and result.status == "ok":
+            # Whichever metric the agent tunes by, it must not see the test set.
             run.log({"objective": result.objective})
             judged = {f"held_out_{name}": value for name, value in result.metrics.items()}
             run.summary.update(result.choosing_metrics | (judged if result.validation else {}))
         self._close(run, digest, exit_code=int(result.status != "ok"))
-
-    def _is_trial(self, result: Run) -> bool:
-        return self.purpose == "follow" and agent.trial_of(result.run_id) is not None
 
     def _log_history(self, run_id: str, settings: Settings, history: History) -> wandb.Run:
         if run_id in self.live:
@@ -163,7 +160,7 @@ class SweepUploads(Uploads):
 
 
 def _rank_rows(verdict: Verdict) -> list[dict[str, Any]]:
-    """Return each rank's call, with the interval and the target that it rests on."""
+    """Return each rank's result, with the interval and the target that it rests on."""
     shared = {
         "setting": describe(verdict.settings),
         "key": verdict.size_key,

@@ -1,1 +1,1 @@
-"""Copies stored results to Weights & Biases."""
+"""Copies stored results to Weights & Biases, and to TensorBoard."""

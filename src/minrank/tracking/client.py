@@ -1,43 +1,60 @@
-"""The process that talks to W&B. `standby.py` starts it.
+"""The process that talks to W&B: `python -m minrank.tracking.client KIND`. `publisher.py` starts it.
 
-It follows the folder until it reads a line, then publishes the rest and ends. It reports progress
-as JSON lines. The purpose is `follow` beside a command that makes results, `offline` to keep what
-is unpublished on disk, or `sync` to upload that.
+It imports what that kind of result needs, and waits for its `Orders` as one line of JSON. It then
+follows the folder until a second line, publishes the rest and ends. It reports as JSON lines.
 """
 
+import json
 import os
 import sys
 import threading
 from pathlib import Path
+from pkgutil import resolve_name
 
-import wandb
 from filelock import FileLock
-from wandb.sdk.lib.wbauth import authenticate_session
+from pydantic import TypeAdapter
 
-from minrank.errors import MinrankError, first_line
-from minrank.registry import open_results
+from minrank.errors import first_line
+from minrank.limits import importing_libraries
+from minrank.registry import KINDS
 from minrank.store.out import OutFolder
-from minrank.tracking.publisher import kill_descendants
-from minrank.tracking.uploads import Uploads, say
-
-_POLL_SECONDS = 0.3
+from minrank.tracking.publisher import Orders, kill_descendants
 
 
-def _mode(purpose: str) -> str:
-    """WANDB_MODE wins, then `wandb offline`, then whether there is a login."""
-    settings = wandb.setup().settings
-    if settings.mode == "disabled":
-        return "disabled"
-    if purpose == "offline" or settings.mode in ("offline", "dryrun"):
-        return "offline"
-    if authenticate_session(host=settings.base_url, source="minrank", prompt=False):
-        return "online"
-    if os.environ.get("WANDB_MODE"):
-        raise MinrankError("you are not logged in. Run `wandb login`")
-    return "offline"
+def main(kind: str) -> None:
+    with importing_libraries():
+        from minrank.render.results import open_results
+        from minrank.tracking.server import choose_mode
+        from minrank.tracking.uploads import say
+
+        if kind:
+            resolve_name(resolve_name(KINDS[kind]).uploads)
+    # Unbuffered, since `_listen` reads what follows this line.
+    with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as stdin:
+        if not (line := stdin.readline()):
+            return
+    orders = TypeAdapter(Orders).validate_python(json.loads(line))
+    os.chdir(orders.working_folder)
+    os.environ.clear()
+    os.environ.update(orders.environment)
+    finish = threading.Event()
+    threading.Thread(target=_listen, args=(finish,), daemon=True).start()
+    try:
+        folder = OutFolder(Path(orders.out))
+        if (mode := choose_mode(offline=orders.purpose == "offline")) == "disabled":
+            say(mode=mode)
+        else:
+            with FileLock(folder.wandb / ".lock", timeout=10):
+                results = open_results(folder)
+                resolve_name(results.uploads)(results, orders, mode).publish(finish)
+        say(done=True)
+    except Exception as error:
+        say(problem=first_line(error), done=True)
+    _end()
 
 
 def _listen(finish: threading.Event) -> None:
+    """The end of the input means that the command has died."""
     while os.read(sys.stdin.fileno(), 64):
         finish.set()
     _end()
@@ -48,32 +65,5 @@ def _end() -> None:
     os._exit(0)
 
 
-def _publish(uploads: Uploads, purpose: str, finish: threading.Event) -> None:
-    uploads.purpose = purpose
-    # The command's patience with the server starts here, after the imports.
-    say(mode=uploads.mode)
-    while not finish.wait(_POLL_SECONDS):
-        uploads.follow()
-    uploads.follow()
-    uploads.finish()
-    uploads.wait()
-    # This would wait for a run that was opened and then failed.
-    if not uploads.failed:
-        wandb.teardown()
-
-
-def main(out: str, purpose: str) -> None:
-    finish = threading.Event()
-    threading.Thread(target=_listen, args=(finish,), daemon=True).start()
-    try:
-        folder = OutFolder(Path(out))
-        mode = _mode(purpose)
-        if mode == "disabled":
-            say(mode=mode)
-        else:
-            with FileLock(folder.wandb / ".lock", timeout=10):
-                _publish(open_results(folder).uploads(mode), purpose, finish)
-        say(done=True)
-    except Exception as error:
-        say(problem=first_line(error), done=True)
-    _end()
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,87 +1,24 @@
-"""Asks the W&B server which ids are free, and says why when it does not answer."""
+"""Asks the W&B server which ids are free, and says why when it does not answer.
 
-import struct
+`wandb.init` alone would overwrite another folder's run of the same settings, ask for minutes about
+an id that was deleted, and blame the login for any refusal.
+"""
+
+import os
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import wandb
-from pydantic import TypeAdapter
+
+# No public error has the status of the answer, so pyproject.toml bounds W&B's version.
 from wandb.sdk.lib.service.service_connection import WandbApiFailedError
 
 from minrank.errors import MinrankError, first_line
-from minrank.store.files import DamagedFile, read_json, write_json
-from minrank.store.out import OutFolder
 
-_FILE_HEADER_BYTES = 7
-_RECORD_HEADER = struct.Struct("<IHB")
-
-
-@dataclass(frozen=True)
-class Destination:
-    project: str
-    entity: str | None = None
-    tags: list[str] = field(default_factory=list, compare=False)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Entry:
-    digest: str | None = None
-    """A hash of what was published. None until all of it was taken."""
-    destination: Destination | None = None
-    id: str | None = None
-    """The id that this folder took on the server. None if the run has only been offline."""
-
-
-_ENTRY = TypeAdapter(Entry)
-
-
-def read_entry(folder: OutFolder, key: str) -> Entry | None:
-    try:
-        entry = _ENTRY.validate_python(read_json(_file(folder, key)))
-    except (DamagedFile, ValueError):
-        return None
-    if entry.destination is None:
-        return Entry(digest=entry.digest, destination=_logged_destination(folder, key))
-    return entry
-
-
-def write_entry(folder: OutFolder, key: str, entry: Entry) -> None:
-    write_json(_file(folder, key), asdict(entry))
-
-
-def run_folders(folder: OutFolder, wandb_id: str) -> list[Path]:
-    """Return the client's own folders for a run, online or offline."""
-    return list(folder.wandb.glob(f"*run-*-{wandb_id}"))
-
-
-def _file(folder: OutFolder, key: str) -> Path:
-    return folder.wandb / "published" / f"{key}.json"
-
-
-def _logged_destination(folder: OutFolder, key: str) -> Destination | None:
-    """Format 1 did not note where a run went, but the first records of the client's log do."""
-    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-    from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
-
-    for run in run_folders(folder, key):
-        with (
-            suppress(OSError, struct.error, DecodeError),
-            (run / f"run-{key}.wandb").open("rb") as log,
-        ):
-            log.seek(_FILE_HEADER_BYTES)
-            while True:
-                _, size, _ = _RECORD_HEADER.unpack(log.read(_RECORD_HEADER.size))
-                if (found := Record.FromString(log.read(size)).run).project:
-                    return Destination(found.project, found.entity or None, list(found.tags))
-    return None
-
-
-T = TypeVar("T")
+_T = TypeVar("_T")
 
 _LONGEST_PAUSE_SECONDS = 30.0
 _CONFLICT, _GONE = 409, 410
@@ -92,7 +29,28 @@ _ADVICE = {
 }
 
 
-class Refused(MinrankError):
+@dataclass(frozen=True)
+class Destination:
+    project: str
+    entity: str | None = None
+    tags: list[str] = field(default_factory=list, compare=False)
+
+
+def choose_mode(*, offline: bool) -> str:
+    """WANDB_MODE wins, then `wandb offline`, then whether there is a login."""
+    mode = wandb.setup().settings.mode
+    if mode == "disabled":
+        return "disabled"
+    if offline or mode in ("offline", "dryrun"):
+        return "offline"
+    if wandb.login(relogin=False, prompt=False, verify=False):
+        return "online"
+    if os.environ.get("WANDB_MODE"):
+        raise MinrankError("you are not logged in. Run `wandb login`")
+    return "offline"
+
+
+class _Refusal(MinrankError):
     """Asking again would not help."""
 
     def __init__(self, status: int, reason: str) -> None:
@@ -123,7 +81,7 @@ class Server:
 
         try:
             return self._ask(look_up)
-        except Refused as refusal:
+        except _Refusal as refusal:
             if refusal.status in (404, _GONE):
                 return None
             raise
@@ -142,7 +100,7 @@ class Server:
             try:
                 self._ask(create)
                 return True
-            except Refused as refusal:
+            except _Refusal as refusal:
                 if refusal.status == _GONE or "deleted" in refusal.reason:
                     break
                 if refusal.status != _CONFLICT:
@@ -150,7 +108,7 @@ class Server:
                 time.sleep(0.5)
         return False
 
-    def _ask(self, request: Callable[[wandb.Api], T]) -> T:
+    def _ask(self, request: Callable[[wandb.Api], _T]) -> _T:
         pause = 1.0
         while True:
             try:
@@ -161,7 +119,7 @@ class Server:
                     raise
                 status = getattr(failure.response, "http_status", 0)
                 if 400 <= status < 500 and status not in (408, 429):
-                    raise Refused(status, str(failure)) from error
+                    raise _Refusal(status, str(failure)) from error
                 if failure.response is not None:
                     self._report(first_line(MinrankError(failure))[:300])
             time.sleep(pause)

@@ -9,22 +9,36 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from itertools import chain, count
 from typing import Any
 
 import wandb
 
 from minrank.config.catalog import Settings
 from minrank.errors import MinrankError, first_line
-from minrank.store.out import OutFolder
+from minrank.render.results import Results
+from minrank.store.files import DamagedFile, read_as, write_json
 from minrank.store.sharing import for_sharing
-from minrank.tracking import publisher as agent
-from minrank.tracking import server as ledger
 from minrank.tracking.loggers import WandbLogger
-from minrank.tracking.server import Destination, Entry, Server
+from minrank.tracking.publisher import Orders, unsynced
+from minrank.tracking.server import Destination, Server
 
 _AT_ONCE, _MOST_STUCK, _MOST_SUFFIXES = 8, 64, 20
+_POLL_SECONDS = 0.3
 _YEAR_SECONDS = 365 * 24 * 3600.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Receipt:
+    """What was sent to W&B for one key: wandb/published/KEY.json."""
+
+    digest: str | None = None
+    """A hash of what was published. None until all of it was taken."""
+    destination: Destination | None = None
+    id: str | None = None
+    """The id that this folder took on the server. None if the run has only been offline."""
 
 
 @dataclass(frozen=True)
@@ -39,17 +53,17 @@ class Uploads:
     A *key* names something to publish, such as a `run_id`. It is also the id in W&B, if that is free.
     """
 
-    def __init__(self, folder: OutFolder, mode: str) -> None:
-        self.folder, self.mode = folder, mode
-        self.manifest = folder.read_manifest()
+    def __init__(self, results: Results, orders: Orders, mode: str) -> None:
+        self.results, self.folder = results, results.folder
+        self.purpose, self.mode = orders.purpose, mode
+        self.trials = {trial.run_id: trial for trial in orders.trials}
+        self.manifest = self.folder.read_manifest()
         self.logger = WandbLogger(**self.manifest["wandb"] or {})
         self.group = f"{self.manifest['name'][:100]}-{self.manifest['id'][:6]}"
-        self.purpose = "follow"
-        """What the client was started for. See `tracking/client.py`."""
-        self.failed: set[str] = set()
+        self._has_failed = False
         self._server = Server(lambda reason: say(trouble=reason))
         self._uploads: dict[str, _Upload] = {}
-        self._opened: dict[str, tuple[str, Entry]] = {}
+        self._opened: dict[str, tuple[str, _Receipt]] = {}
 
     def follow(self) -> None:
         """Publish what has appeared while the command is still working."""
@@ -58,12 +72,21 @@ class Uploads:
         """Publish the rest."""
         raise NotImplementedError
 
-    def wait(self) -> None:
-        """Wait until everything is taken. Giving up is for the command to do."""
+    def publish(self, finish: threading.Event) -> None:
+        """Follow the folder until `finish`, and wait until all is taken. The command may give up."""
+        # The command's patience with the server starts here, after the imports.
+        say(mode=self.mode)
+        while not finish.wait(_POLL_SECONDS):
+            self.follow()
+        self.follow()
+        self.finish()
         while waiting := self._under_way():
             say(waiting=list(waiting))
             while len(self._under_way()) == len(waiting):
                 time.sleep(0.02)
+        # This would wait for a run that was opened and then failed.
+        if not self._has_failed:
+            wandb.teardown()
 
     def _start(self, key: str, publish: Callable[[], object]) -> None:
         """Publish in the background, after any earlier work on this key."""
@@ -76,7 +99,7 @@ class Uploads:
             try:
                 publish()
             except Exception as error:
-                self.failed.add(key)
+                self._has_failed = True
                 say(problem=first_line(error))
 
         self._uploads[key] = _Upload(threading.Thread(target=work, daemon=True), time.monotonic())
@@ -95,21 +118,30 @@ class Uploads:
                 return
             time.sleep(0.005)
 
+    def _read_receipt(self, key: str) -> _Receipt | None:
+        with suppress(DamagedFile):
+            return read_as(_Receipt, self.folder.wandb / "published" / f"{key}.json")
+        return None
+
+    def _write_receipt(self, key: str, receipt: _Receipt) -> None:
+        write_json(self.folder.wandb / "published" / f"{key}.json", asdict(receipt))
+
     def _published(self, key: str) -> str | None:
         """Return the digest of what need not be published again."""
-        entry = ledger.read_entry(self.folder, key)
-        if entry is None or entry.destination not in (None, self._destination(entry)):
+        if (receipt := self._read_receipt(key)) is None:
             return None
-        folders = ledger.run_folders(self.folder, entry.id or key)
-        if self.purpose == "sync" and any(map(agent.is_unsynced, folders)):
+        if self.purpose == "sync" and unsynced(self.folder, receipt.id or key):
             return None
-        return entry.digest
+        # Where no destination was noted, a command sends the run again, under the same id.
+        if receipt.destination or self.purpose == "follow":
+            return receipt.digest if receipt.destination == self._destination(receipt) else None
+        return receipt.digest
 
     def _is_wanted(self, key: str) -> bool:
         """After a command with logger=csv, only what an earlier one began is W&B's."""
-        return self.manifest["wandb"] is not None or bool(ledger.read_entry(self.folder, key))
+        return self.manifest["wandb"] is not None or bool(self._read_receipt(key))
 
-    def _destination(self, earlier: Entry | None) -> Destination:
+    def _destination(self, earlier: _Receipt | None) -> Destination:
         """`minrank report` may run without the WANDB_PROJECT of the command, and moves no run."""
         usual = Destination("minrank")
         if self.purpose != "follow" and earlier and earlier.destination:
@@ -128,25 +160,25 @@ class Uploads:
             group = self._server.group_of(destination, run_id)
             if group in (None, self.group) or (run_id == held and not group):
                 # Noted first, since a new run has no group to be known by until it is opened.
-                ledger.write_entry(self.folder, key, Entry(destination=destination, id=run_id))
+                self._write_receipt(key, _Receipt(destination=destination, id=run_id))
                 if self._server.claim(destination, run_id):
                     return run_id
         raise MinrankError(f"the server takes no id for run {key}. Choose another logger.project")
 
     def _open(self, key: str, name: str, job_type: str, config: Settings) -> wandb.Run:
-        earlier = ledger.read_entry(self.folder, key) or Entry()
+        earlier = self._read_receipt(key) or _Receipt()
         destination = self._destination(earlier)
         run_id = earlier.id if earlier.destination == destination else None
-        trial = agent.trial_of(key) if self.purpose == "follow" else None
+        trial = self.trials.get(key)
         if trial and trial.wandb_id:
             run_id = trial.wandb_id
         elif self.mode == "online":
             run_id = self._take_id(key, destination, run_id)
         config = for_sharing(config) | (trial.parameters if trial else {})
-        entry = Entry(destination=destination, id=run_id)
-        ledger.write_entry(self.folder, key, entry)
+        receipt = _Receipt(destination=destination, id=run_id)
+        self._write_receipt(key, receipt)
         for pattern in (key, f"{key}-{self.manifest['id'][:6]}*"):
-            for stale in ledger.run_folders(self.folder, pattern):
+            for stale in list(self.folder.wandb.glob(f"*run-*-{pattern}")):
                 shutil.rmtree(stale)
         run = wandb.init(
             id=run_id or key,
@@ -159,7 +191,7 @@ class Uploads:
             tags=destination.tags or None,
             config={key: value for key, value in config.items() if not key.endswith("._target_")},
             reinit="create_new",
-            # The machine and the code of this process say nothing about the run.
+            # This process's machine and code say nothing about the run. W&B may rename `x_` keys.
             settings=wandb.Settings(
                 mode=self.mode,  # type: ignore[arg-type]
                 sweep_id=trial.sweep_id if trial else None,
@@ -173,32 +205,28 @@ class Uploads:
                 x_save_requirements=False,
             ),
         )
-        self._opened[run.id] = key, entry
+        self._opened[run.id] = key, receipt
         return run
 
     def _close(self, run: wandb.Run, digest: str, exit_code: int) -> None:
         url = run.project_url if self.mode == "online" else None
-        key, entry = self._opened.pop(run.id)
+        key, receipt = self._opened.pop(run.id)
         run.finish(exit_code=exit_code)
-        ledger.write_entry(self.folder, key, replace(entry, digest=digest))
+        self._write_receipt(key, replace(receipt, digest=digest))
         say(taken=key, url=url)
 
 
 def with_sortable_keys(summary: Mapping[str, Any]) -> dict[str, Any]:
-    """Repeat each value under a name that W&B can sort and filter by, if its own is not one.
+    """W&B can sort and filter only by a key of letters, digits and underscores.
 
     >>> with_sortable_keys({"rank (lr=0.1)": 4, "rank (lr=0,1)": 8})
-    {'rank (lr=0.1)': 4, 'rank (lr=0,1)': 8, 'rank_lr_0_1': 4, 'rank_lr_0_1_2': 8}
+    {'rank_lr_0_1': 4, 'rank_lr_0_1_2': 8}
     """
-    values = dict(summary)
+    values: dict[str, Any] = {}
     for key, value in summary.items():
-        if not (key.isascii() and key.isidentifier()):
-            name = plain = re.sub(r"^(?=\d|$)", "_", "_".join(re.findall(r"\w+", key, re.ASCII)))
-            count = 1
-            while name in values:
-                count += 1
-                name = f"{plain}_{count}"
-            values[name] = value
+        plain = "_".join(re.findall(r"\w+", key, re.ASCII))
+        names = chain([plain], (f"{plain}_{number}" for number in count(2)))
+        values[next(name for name in names if name not in values)] = value
     return values
 
 
