@@ -137,6 +137,30 @@ def test_it_asks_for_more_of_whichever_is_noisier(source):
     assert (advice.seeds or 0, advice.sequences or 0) == pytest.approx(expected, rel=0.1)
 
 
+def test_it_asks_for_more_groups_where_sequences_come_in_groups():
+    losses = np.repeat(0.97 + 0.2 * np.tile([-1, 1], 10), 5)
+    run, scores = scored_run(1, 0, losses, losses, TARGET)
+    verdict = judge(evidence_of([(run, scores | {"test_groups": np.arange(100) // 5})]), {})
+    (advice,) = said(verdict, says.MoreEvidence)
+    assert advice.sequences == pytest.approx(5 * advice.groups, rel=0.1)
+    assert f"in {advice.groups} groups in all" in verdict.sentence
+
+
+def test_a_verdict_reads_result_score_saving_and_next_step():
+    pairs = [
+        scored_run(rank, 0, *np.full((2, 10), loss), TARGET, parameters=100 * rank)
+        for rank, loss in {1: 2.0, 4: 0.5, 8: 0.4}.items()
+    ]
+    assert list(map(str, judge(evidence_of(pairs), {}).lines()))[:4] == [
+        "Trained: rank 4 is enough. Ranks 2 and 3 were not tried. "
+        "Rank 1 was too small in 1 run of up to 100 steps.",
+        "Score: held-out loss 0.5 at rank 4, on a test set of 10 sequences. "
+        "Its 95% limit of 0.5 meets the target of 1.",
+        "Saves: 50% of the parameters (400 against 800) of rank 8.",
+        "Next: try rank=2,3 too.",
+    ]
+
+
 def test_one_seed_is_said_not_to_cover_seed_noise():
     rng = np.random.default_rng(0)
     assert said(judge(noisy_sweep({1: 0.5, 2: 0}, rng, seeds=1), {}), says.OneSeed)

@@ -187,7 +187,8 @@ def score_parts(
     test, test_scores = score(model, task, parts.test, device, "test")
     missing = _SEEN_SEQUENCES - len(parts.validation["x"]) - len(parts.test["x"])
     # A lone training sequence says nothing of the spread of a group's mean.
-    if missing > 1 and "group" not in parts.test and parts.train.keys() == parts.test.keys():
+    is_alike = "group" not in parts.test and parts.train.keys() == parts.test.keys()
+    if missing > 1 and is_alike and type(parts.train["x"]) is Tensor:  # Not too large to load.
         rows = np.random.default_rng(0).permutation(len(parts.train["x"]))[:missing]
         some = take(parts.train, torch.from_numpy(rows))
         if (training := measure(model, task, some, device, scores=True).scores) is not None:

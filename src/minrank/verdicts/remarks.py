@@ -87,8 +87,8 @@ def _more_evidence(evidence: Evidence, results: SizeResults) -> Iterator[says.St
     """A margin's square falls as one over its count. Ask for more of the noisier source, if that will do."""
     size = results.undecided[-1]
     interval = results.by_size[size].interval
+    tested = evidence.sample(results.by_size[size].runs[0], "test")
     if math.isinf(interval.upper - interval.lower):
-        tested = evidence.sample(results.by_size[size].runs[0], "test")
         yield says.MoreGroups(groups=tested.groups, sequences=tested.sequences)
         return
     allowed = (results.target - interval.estimate) ** 2
@@ -104,10 +104,12 @@ def _more_evidence(evidence: Evidence, results: SizeResults) -> Iterator[says.St
         for _, noise in squares
         if times < _MOST_TIMES_MORE
     }
+    needs_groups = "sequences" in wanted and tested.groups < tested.sequences
     yield says.MoreEvidence(
         size=size,
         seeds=wanted.get("seeds"),
         sequences=wanted.get("sequences"),
+        groups=_rounded_up(tested.groups * times) if needs_groups else None,
         in_search=bool(evidence.search),
     )
 

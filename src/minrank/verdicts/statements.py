@@ -262,6 +262,8 @@ class MoreEvidence(Statement):
     size: int
     seeds: int | None
     sequences: int | None
+    groups: int | None
+    """How many groups those sequences must come in, if they are not independent."""
     in_search: bool
 
 

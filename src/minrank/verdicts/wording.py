@@ -301,7 +301,9 @@ def _more_evidence(s: says.MoreEvidence, noun: str) -> str:
         key = f"find.seeds={s.seeds}" if s.in_search else f"'seed=range({s.seeds})'"
         wanted.append(f"{s.seeds:,} seeds ({key})")
     if s.sequences:
-        wanted.append(f"{s.sequences:,} test sequences")
+        wanted.append(
+            f"{s.sequences:,} test sequences" + (f" in {s.groups:,} groups" if s.groups else "")
+        )
     if not wanted:
         return f"{noun} {s.size} lies so near the border that even 100 times the data may not decide it."
     return f"about {_joined(wanted)} in all would decide {noun} {s.size}."
