@@ -4,7 +4,7 @@ python benchmarks/shrink.py cost CHECKPOINT TEXT [key=value ...]
     The time and peak memory of a shrink (by default cache=0.5), beside the default audit's.
 python benchmarks/shrink.py loss CHECKPOINT TEXT TEST_TEXT CASE ...
     Shrink on TEXT, and measure the saved model on 32 evenly spaced windows of 256 tokens of
-    TEST_TEXT. A case is keys, as "share=head cache=0.75", or "audit=32" for the audit's allotted cut.
+    TEST_TEXT. A case is keys, as "share=head cache=0.75", or "audit=32" for the audit's truncation.
 python benchmarks/shrink.py decode CHECKPOINT TEXT [key=value ...]
     Decoding at batch 16 with 900 cached tokens (by default share=head cache=0.5), against the original.
 

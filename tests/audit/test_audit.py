@@ -257,7 +257,7 @@ def test_the_better_of_allotted_and_uniform_is_taken(allotted, uniform, expected
     assert (chosen["method"], chosen["rank"]) == expected
 
 
-def test_a_rare_loss_in_the_training_split_raises_the_rank():
+def test_a_rare_loss_in_the_training_set_raises_the_rank():
     def score(method, rank, with_training):
         limit = (4 if with_training else 2) / rank
         return Loss(loss=3, increase=1 / rank, standard_error=0.01, upper_limit=limit)

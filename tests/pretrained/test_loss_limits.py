@@ -28,7 +28,7 @@ def test_at_most_about_5_in_100_pass_with_the_truth_on_the_budget(windows, per_a
 
 
 @pytest.mark.parametrize("tail", ["lognormal", "rare"])
-def test_the_training_split_shows_the_rare_losses_that_validation_lacks(tail):
+def test_the_training_set_shows_the_rare_losses_that_validation_lacks(tail):
     rng, shape = np.random.default_rng(0), (1000, 300)
     if tail == "lognormal":
         drawn = rng.lognormal(0, 2, shape) - np.exp(2)

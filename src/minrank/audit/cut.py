@@ -45,7 +45,7 @@ def apply_cut(
         method, rank = findings.budget["method"], findings.budget["rank"]
         if not findings.budget["confirmed"]:
             raise MinrankError(
-                "The chosen rank went over its budget on the test split. Audit with more tokens, "
+                "The chosen rank went over its budget on the test set. Audit with more tokens, "
                 f"or take it anyway with rank={rank}, method={method!r}."
             )
     if method not in (None, "plain", "whitened", "allotted"):

@@ -24,7 +24,7 @@ from minrank.pretrained.attention import (
     watched,
 )
 from minrank.pretrained.files import Row, TensorsByName
-from minrank.pretrained.job import ProgressBar
+from minrank.pretrained.job import StageBar
 from minrank.pretrained.losses import (
     BudgetSearch,
     Loss,
@@ -46,7 +46,7 @@ _MOST_WINDOWS, _COMPARED = 8, 4
 
 @torch.inference_mode()
 def measure_text(
-    loaded: LoadedModel, windows: TextWindows, settings: AuditSettings, progress_bar: ProgressBar
+    loaded: LoadedModel, windows: TextWindows, settings: AuditSettings, progress_bar: StageBar
 ) -> tuple[TextFindings, TensorsByName]:
     """Return what was measured, and the tensors that `apply_cut` needs."""
     size, counts = loaded.head_size, {split: len(rows) for split, rows in windows.rows.items()}
@@ -129,7 +129,7 @@ def choose_rank(score: Callable[[AuditMethod, int, bool], Loss], size: int, budg
 
 
 class AuditScorer:
-    """Measures each truncation once on each split."""
+    """Measures each truncation once on each set."""
 
     def __init__(
         self,
@@ -148,7 +148,7 @@ class AuditScorer:
     def score(
         self, split: str, method: AuditMethod, rank: int, with_training: bool = False
     ) -> Loss:
-        """`with_training` lets the limit allow for the rare losses of the training split too."""
+        """`with_training` lets the limit allow for the rare losses of the training set too."""
 
         def both(split: str) -> tuple[Tensor, Tensor]:
             original = self._losses(split, "none", self.loaded.head_size)
@@ -192,7 +192,7 @@ class Moments:
 def gather_moments(
     loaded: LoadedModel, windows: TextWindows, advance: Callable[[int], object]
 ) -> Moments:
-    """Return the covariances of each head's queries and keys on the training split."""
+    """Return the covariances of each head's queries and keys on the training set."""
     layers, d = len(loaded.layers), loaded.head_size
     queries = torch.zeros(layers, loaded.heads, d, d, dtype=torch.float64)
     keys = torch.zeros(layers, loaded.key_heads, d, d, dtype=torch.float64)

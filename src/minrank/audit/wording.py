@@ -71,7 +71,7 @@ def answer(audit: Audit, text: AuditedText) -> str:
     if budget["rank"] == size:
         return f"No truncation stays within {limit}: the heads keep their full rank of {size}."
     if not budget["confirmed"]:
-        return f"NOT confirmed: {adds}. It stayed within {limit} only on the validation split."
+        return f"NOT confirmed: {adds}. It stayed within {limit} only on the validation set."
     error = budget["standard_error"]
     close = error is None or budget["increase"] + error > budget["loss_budget"]
     doubt = " The margin is within the noise; more tokens would settle it." if close else ""

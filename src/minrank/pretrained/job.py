@@ -49,7 +49,7 @@ class PretrainedJob:
             raise MinrankError(f"logger={logger} is not supported. Use wandb or csv.")
         self.checkpoint, self.out = str(fspath(checkpoint)), out_path(out)
         self.logger = WandbLogger() if logger == "wandb" else logger
-        self.progress_bar, self.stack = ProgressBar(progress), ExitStack()
+        self.progress_bar, self.stack = StageBar(progress), ExitStack()
 
     @contextmanager
     def loading(self, settings: PretrainedSettings, vet: Vet | None = None) -> Iterator[None]:
@@ -147,7 +147,7 @@ def refuse_another_model(folder: PretrainedFolder, held: Row, model: Row) -> Non
         )
 
 
-class ProgressBar:
+class StageBar:
     """A bar on a terminal, and plain lines elsewhere."""
 
     def __init__(self, shown: bool) -> None:

@@ -18,7 +18,7 @@ IGNORED = -100
 MASKED_FRACTION = 0.15
 BATCH_TOKENS = 512
 TRAIN, VALIDATION, TEST = "fit", "choose", "test"
-"""The splits, by the names that they are stored under."""
+"""The three sets, by the names that they are stored under."""
 
 _DEAL = (TRAIN, VALIDATION, TRAIN, TEST)
 # Generous: tokenizers average 3 to 5.
@@ -89,7 +89,7 @@ class TextWindows:
             raise TextTooShort(
                 f"{text.path} is too short: it has {seen:,} tokens without repeats, and "
                 f"context={context} needs {len(_DEAL) * self.body:,} for separate training, "
-                "validation and test splits. Give more text, or lower context."
+                "validation and test sets. Give more text, or lower context."
             )
         count = min(stored, wanted or stored)
         self.stored = stored

@@ -67,12 +67,12 @@ def shrink_model(
 
     Args:
         checkpoint: a folder, or a name on the Hugging Face hub.
-        text: a text file, or several to fit on together. Each has a validation and a test split.
+        text: a text file, or several to fit on together. Each has a validation and a test set.
         cache: the fraction of the whole key-value cache to keep, above 0 and up to 1.
         loss_budget: in place of `cache`, keep the least that adds at most this many nats.
         share: `layer` for one latent in each layer, or `head` to narrow each key-value head.
         parts: `both` keys and values, or the `keys` alone.
-        test_text: further files to test on. They are in no training or validation split.
+        test_text: further files to test on. They are in no training or validation set.
         distill_steps: fine-tune the new attention on the original's predictions, a window a step.
         distill_lr: its learning rate, as a fraction of each weight's size.
         curve: the other fractions of the cache that the report compares. An empty list skips them.

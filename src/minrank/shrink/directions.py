@@ -1,4 +1,4 @@
-"""Which directions of a vector to keep, from one pass with gradients over the training split.
+"""Which directions of a vector to keep, from one pass with gradients over the training set.
 
 That pass gives how each head's vectors vary, and what an error in its output costs. For a vector
 with covariance C, where an error e costs e G e, the best directions come from the SVD of

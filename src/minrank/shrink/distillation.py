@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from minrank.errors import MinrankError
 from minrank.pretrained.files import TensorsByName
-from minrank.pretrained.job import ProgressBar
+from minrank.pretrained.job import StageBar
 from minrank.pretrained.model import LoadedModel
 from minrank.shrink.files import ShrinkSettings
 from minrank.shrink.fit import Stages
@@ -28,7 +28,7 @@ def distil(
     settings: ShrinkSettings,
     stages: Stages,
     name: str,
-    progress_bar: ProgressBar,
+    progress_bar: StageBar,
 ) -> None:
     """Change `layers` in place, one window a step. The stage `name` holds how far it has come."""
     steps, weights = settings.distill_steps, list(nn.ModuleList(layers).parameters())

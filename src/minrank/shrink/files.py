@@ -68,7 +68,7 @@ class ShrinkFindings:
     losses: list[Row]
     """The saved model against the original, for each test text and context."""
     curve: list[Row]
-    """Each method at each fraction of the cache, on some of the test split."""
+    """Each method at each fraction of the cache, on some of the test set."""
     sizes: list[Row]
     """What each layer, or each head, keeps."""
     speed: list[Row]
@@ -76,7 +76,7 @@ class ShrinkFindings:
     """The original's cache bytes and weights."""
     after: Row
     search: list[Row]
-    """The fractions that were tried for a loss budget, on the validation split."""
+    """The fractions that were tried for a loss budget, on the validation set."""
     distillation: Row | None
     tokens: dict[str, int]
     check: dict[str, float]

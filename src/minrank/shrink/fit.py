@@ -16,7 +16,7 @@ from torch import Tensor, uint8
 
 from minrank.pretrained.attention import fit_projections
 from minrank.pretrained.files import TensorsByName, identify, write_tensors
-from minrank.pretrained.job import ProgressBar
+from minrank.pretrained.job import StageBar
 from minrank.pretrained.model import LoadedModel
 from minrank.shrink.directions import (
     Activations,
@@ -119,7 +119,7 @@ class CacheFit:
         split: WindowSet,
         settings: ShrinkSettings,
         stages: Stages,
-        progress_bar: ProgressBar,
+        progress_bar: StageBar,
     ) -> None:
         self.loaded, self.split, self.settings = loaded, split, settings
         self.stages, self.progress_bar = stages, progress_bar

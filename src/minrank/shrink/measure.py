@@ -214,7 +214,7 @@ def _search(scores: ShrinkScorer, texts: Texts) -> tuple[float, list[Row]]:
 def _fine_tune(
     scores: ShrinkScorer, layers: list[Any], fraction: float, texts: Texts
 ) -> tuple[list[Any], Row]:
-    """Distil `layers`, and keep the outcome if it is better on the validation split."""
+    """Distil `layers`, and keep the outcome if it is better on the validation set."""
     fit, settings, test = scores.fit, scores.fit.settings, texts.tests[0][1]
     start = ["refined", settings.share, settings.parts, fraction]
     used = texts.distil.drawn(settings.distill_steps, settings.seed)

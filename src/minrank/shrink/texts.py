@@ -1,7 +1,7 @@
 """A shrink's training, validation and test windows.
 
 A text is split in *stretches* of up to four windows. A test stretch is then also a long window that
-is in no other split.
+is in no other set.
 """
 
 import hashlib
@@ -95,7 +95,7 @@ class Texts:
     distil: WindowSet
     """Every window outside the validation and test stretches."""
     tests: list[tuple[str, WindowSet]]
-    """By the name of their text. The first is the test split of `text`, at the fitted context."""
+    """By the name of their text. The first is the test set of `text`, at the fitted context."""
     notes: list[str]
 
     def digest(self) -> list[object]:

@@ -97,9 +97,7 @@ def _remarks(shrink: Shrink, found: ShrinkFindings) -> list[str]:
     if found.after["parameters"] > 1.01 * found.before["parameters"]:
         said.append("The weights grew: the maps that narrow the cache outweigh what was dropped.")
     if own := found.distillation:
-        outcome = (
-            "" if own["kept"] else " It did not help on the validation split, and was dropped."
-        )
+        outcome = "" if own["kept"] else " It did not help on the validation set, and was dropped."
         said.append(
             f"Distillation ({counted(own['steps'], 'step')}) took the added test loss from "
             f"{added_loss(own['before'])} to {added_loss(own['after'])} nat.{outcome}"
