@@ -7,7 +7,7 @@ defaults:
 task:
   inputs: pools
 
-# Stopping at the target would choose each run's end by the pool that judges it.
+# Stopping at the target would choose each run's end by its test pool.
 trainer:
   early_stop: false
   eval_every: 250

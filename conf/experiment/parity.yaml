@@ -1,5 +1,5 @@
 # @package _global_
-# DeltaNet with and without negative eigenvalues, trained at length 16 and judged at 64
+# DeltaNet with and without negative eigenvalues, trained at length 16 and tested at 64
 defaults:
   - override /model: deltanet
   - override /task: parity

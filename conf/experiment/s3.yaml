@@ -1,5 +1,5 @@
 # @package _global_
-# DeltaNet with one and two writes on the permutations of three things, trained at 16 and judged at 64
+# DeltaNet with one and two writes on the permutations of three things, trained at 16 and tested at 64
 defaults:
   - override /model: deltanet
   - override /task: group

@@ -7,6 +7,6 @@ dim: 16  # the width of a token
 noise: 0.1  # standard deviation of the noise on the targets
 values: gaussian  # V: gaussian or identity
 train_size: 1000  # sequences to train on
-held_out_size: 1000  # sequences to judge on
+held_out_size: 1000  # sequences to test on
 tolerance: 1.0e-3  # the relative excess risk that counts as solved
 seed: 0  # the teacher and the data

@@ -1,8 +1,8 @@
 # The product of the group elements so far. seq_len=16
 _target_: minrank.Group
 group: S3  # Zn (sums modulo n), Sn (permutations) or An (even permutations)
-test_seq_len: null  # the length to judge at; null is seq_len
+test_seq_len: null  # the length to test at; null is seq_len
 train_size: 8000  # sequences to train on
-held_out_size: 500  # sequences to judge on
+held_out_size: 500  # sequences to test on
 target_accuracy: 0.99  # the accuracy that counts as solved
 seed: 0  # the data

@@ -11,6 +11,6 @@ kernel_norm: 1.5  # the kernel's Frobenius norm
 values: gaussian  # V: gaussian or identity
 causal: false  # the teacher sees no later positions
 train_size: 1000  # sequences to train on
-held_out_size: 500  # sequences to judge on
+held_out_size: 500  # sequences to test on
 tolerance: 1.0e-3  # the relative excess risk that counts as solved
 seed: 0  # the teacher and the data

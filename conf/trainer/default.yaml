@@ -5,8 +5,8 @@ eval_every: 50  # steps between measurements on the held-out data
 gradient_clip: null  # the largest gradient norm, or 0 for any; null takes the task's (file 1)
 accelerator: auto  # auto, cpu, gpu or mps; auto takes CUDA where there is one
 checkpoint_seconds: 5.0  # time between checkpoints of an unfinished run
-validation: null  # the share of training data set aside to choose the best step on, or 0; null takes the task's (file 0.2)
-start_from: null  # the id of a run in the same out, whose model is cut to this rank and trained on
-precision: 32-true  # or 64-true, bf16-mixed, 16-mixed, bf16-true or 16-true; runs are judged in float32
+validation: null  # the fraction of training data set aside for validation, or 0; null takes the task's (file 0.2)
+start_from: null  # the id of a run in the same out, whose model is truncated to this rank and fine-tuned
+precision: 32-true  # or 64-true, bf16-mixed, 16-mixed, bf16-true or 16-true; runs are evaluated in float32
 accumulate_grad_batches: 1  # batches whose gradients are averaged in one step
 callbacks: null  # Lightning callbacks, each with a _target_; trainer/callbacks chooses files of them

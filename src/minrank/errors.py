@@ -1,4 +1,4 @@
-"""The one exception that users see, and help with wording messages."""
+"""The exceptions that users see, and help with wording messages."""
 
 import errno
 import io
@@ -20,6 +20,10 @@ class UnsupportedRank(MinrankError):
     """The model cannot be built at this rank. The message says which ranks it can take."""
 
 
+class ChangedCode(MinrankError):
+    """A user's code is not what a stored run was made with."""
+
+
 class WriteError(MinrankError):
     """The disk refused a write. This stops the command, and is no run's failure."""
 
@@ -29,6 +33,10 @@ class WriteError(MinrankError):
             f"Cannot write {path}: {error.strerror}. Finished runs are kept: free space or fix "
             "the permissions, then run the command again with the same out."
         )
+
+
+class Help(Exception):
+    """Ends a command whose help was asked for. The message is the help."""
 
 
 @contextmanager
@@ -44,10 +52,6 @@ def naming(path: Path) -> Iterator[None]:
         files = [v for v in frame.f_locals.values() if isinstance(v, io.IOBase)]
         name = error.filename or (len(files) == 1 and getattr(files[0], "name", None))
         raise WriteError.of(name if isinstance(name, str) else path, error) from error
-
-
-class ChangedCode(MinrankError):
-    """A user's code is not what a stored run was made with."""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
@@ -70,7 +74,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 def _is_slip(typed: str, meant: str) -> bool:
-    """Whether most letters agree, or all do in another order, or one is the other cut short."""
+    """Whether most letters agree, or all do in another order, or one abbreviates the other."""
     short, long = sorted((typed, meant), key=len)
     return (
         _likeness(typed, meant) >= (0.65 if len(long) <= 5 and typed[:2] == meant[:2] else 0.75)

@@ -26,7 +26,7 @@ def _listed(value: object) -> object:
 
 
 Item = TypeVar("Item")
-Several = Annotated[Sequence[Item], BeforeValidator(_listed)]
+ListOf = Annotated[Sequence[Item], BeforeValidator(_listed)]
 """A key that takes a list, one value, or none."""
 
 

@@ -116,6 +116,7 @@ def test_a_checkpoint_cannot_choose_what_runs(target):
 def test_python_needs_no_hydra_and_help_needs_no_torch():
     for code, absent in (
         ("import minrank; [getattr(minrank, name) for name in minrank.__all__]", "hydra"),
+        ("from minrank.cli.main import main; main(['--help'])", "hydra"),
         (
             "from minrank.cli.main import main; main(['train', '-h']); main(['report', '-h'])",
             "torch",

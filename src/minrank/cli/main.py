@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 from typing import NoReturn
 
-from minrank.config.arguments import Help
-from minrank.errors import MinrankError, did_you_mean
+from minrank.errors import Help, MinrankError, did_you_mean
 from minrank.registry import COMMANDS
 from minrank.store.provenance import invoked
 

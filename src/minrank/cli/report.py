@@ -20,7 +20,7 @@ from typing import Literal
 
 from minrank.config.arguments import Flags, read_keys, split_paths
 from minrank.errors import MinrankError, counted
-from minrank.limits import Several
+from minrank.limits import ListOf
 from minrank.render.export import FigureFormat, TableFormat, export_all
 from minrank.render.results import open_results
 from minrank.store.out import OutFolder, nearby
@@ -30,7 +30,7 @@ from minrank.tracking.publisher import Publisher, sync
 @dataclass(frozen=True, kw_only=True)
 class ReportKeys:
     sync: bool = False
-    export: Several[Literal[FigureFormat, TableFormat]] = ()
+    export: ListOf[Literal[FigureFormat, TableFormat]] = ()
 
 
 def main(arguments: Sequence[str]) -> int:

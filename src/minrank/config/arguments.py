@@ -15,15 +15,25 @@ from hydra.errors import HydraException
 
 from minrank.config.catalog import CALLBACKS, CONF, Settings, choices, override_key, prefix
 from minrank.config.schema import Checked, check_value, from_keys, show
-from minrank.errors import MinrankError, first_line
+from minrank.errors import Help, MinrankError, first_line
 from minrank.limits import Count, Seed
 
 _LISTED_FIRST = ("default", "block", "kernel")
 """A key is listed once, so the choices whose keys others inherit come first."""
 
+MOST_RUNS = 100_000
 
-class Help(Exception):
-    """Ends a command whose help was asked for. The message is the help."""
+# Hydra's grammar has no accents or `=` in bare text, and would read the folder 007 as a number.
+_ONE_TEXT = (
+    "out",
+    "hydra.run.dir",
+    "hydra.sweep.dir",
+    "logger.project",
+    "logger.entity",
+    "checkpoint",
+    "value",
+)
+_PATH = re.compile(r"(^|[._])path$|^(test_)?text$")
 
 
 class Flags(argparse.ArgumentParser):
@@ -76,24 +86,13 @@ def list_keys(groups: Sequence[str], folders: Sequence[Path], *, top_level: bool
         lines += ["", f"{override_key(group)}={'|'.join(names)}"]
         listed: set[str] = set()
         for name in names:
-            files = [
-                file
-                for folder in (CONF, *folders)
-                if (file := folder / group / f"{name}.yaml").exists()
-            ]
-            if not files:
-                continue
-            title = re.search(r"^# (?!@)(.*)", files[0].read_text(encoding="utf-8"), re.MULTILINE)
-            keys = (
-                []
-                if group in ("experiment", CALLBACKS)
-                else [line for line in _keys(files[0], prefix(group)) if line not in listed]
-            )
-            listed.update(keys)
-            lines += [
-                f"  {name}{': ' + title[1] if title else ''}",
-                *(f"  {line}" for line in keys),
-            ]
+            files = (folder / group / f"{name}.yaml" for folder in (CONF, *folders))
+            if file := next(filter(Path.exists, files), None):
+                title = re.search(r"^# (?!@)(.*)", file.read_text(encoding="utf-8"), re.MULTILINE)
+                lines.append(f"  {name}: {title[1]}" if title else f"  {name}")
+                keys = [] if group in ("experiment", CALLBACKS) else _keys(file, prefix(group))
+                lines += [f"  {line}" for line in keys if line not in listed]
+                listed.update(keys)
     return "\n".join(lines)
 
 
@@ -105,21 +104,6 @@ def _keys(file: Path, start: str) -> list[str]:
         f"  {start + key + '=' + value.replace(', ', ','):<36} {text}".rstrip()
         for key, value, text in found
     ]
-
-
-MOST_RUNS = 100_000
-
-# Hydra's grammar has no accents or `=` in bare text, and would read the folder 007 as a number.
-_ONE_TEXT = (
-    "out",
-    "hydra.run.dir",
-    "hydra.sweep.dir",
-    "logger.project",
-    "logger.entity",
-    "checkpoint",
-    "value",
-)
-_PATH = re.compile(r"(^|[._])path$|^(test_)?text$")
 
 
 def read_keys(arguments: Sequence[str], cls: type[Checked], group: str = "") -> Checked:

@@ -27,18 +27,17 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1
 # Hydra ships a launcher of this name, and its file would hide one of ours.
 BASIC_LAUNCHER = {"_target_": "minrank.Basic"}
 
+users_configs: dict[str, str] = {}
+"""The YAML files of the user's that the latest command has read, by their paths in their folder."""
+
 
 def choices(group: str, folders: Sequence[Path] = ()) -> list[str]:
     names = {file.stem for folder in (CONF, *folders) for file in (folder / group).glob("*.yaml")}
     return sorted(names | {"basic"} if group == LAUNCHER else names)
 
 
-def check_choice(group: str, name: object, folders: Sequence[Path] = ()) -> None:
-    check_among(group, name, choices(group, folders))
-
-
 def read_choice(group: str, name: str) -> Settings:
-    check_choice(group, name)
+    check_among(group, name, choices(group))
     if (group, name) == (LAUNCHER, "basic"):
         return flatten(group, name, BASIC_LAUNCHER)
     values = _read(CONF / group / f"{name}.yaml")

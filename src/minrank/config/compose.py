@@ -39,10 +39,10 @@ from minrank.config.catalog import (
     nest,
     override_key,
     prefix,
+    users_configs,
 )
 from minrank.config.jobs import Composed, Job, PluginLauncher
 from minrank.config.loader import ConfigLoader
-from minrank.config.run_settings import users_configs
 from minrank.config.schema import refuse_unknown_keys
 from minrank.constructors import mixer_name, name_of
 from minrank.errors import MinrankError

@@ -26,7 +26,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from minrank.config.catalog import Settings
+from minrank.config.catalog import Settings, users_configs
 from minrank.config.own_source import (
     DottedName,
     Namespace,
@@ -43,7 +43,7 @@ from minrank.config.own_source import (
     source_of,
     used,
 )
-from minrank.config.run_settings import CODE, CODE_GROUPS, own_targets, package_of, users_configs
+from minrank.config.run_settings import CODE, CODE_GROUPS, own_targets, package_of
 from minrank.constructors import resolve
 
 _LITERALS = (type(None), Number, bytes, range, slice, re.Pattern, np.dtype, torch.dtype)

@@ -17,12 +17,23 @@ from pathlib import Path, PurePath
 from types import CodeType, FunctionType
 from typing import Any
 
-from minrank.config.run_settings import is_framework
+from minrank.config.run_settings import FRAMEWORKS
 from minrank.errors import MinrankError
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 # These depend on the layout of the lines, or on what was compiled along with them.
 _FILLERS = {"NOP", "EXTENDED_ARG", "PUSH_NULL"}
+
+DottedName = tuple[str, ...]
+"""A name, and the attributes and text keys that follow it: `args.sizes["key"]` has three parts."""
+
+_CHANGING_METHODS = {
+    *("append", "appendleft", "extend", "insert", "add", "update", "setdefault"),
+    *("pop", "popleft", "popitem", "remove", "discard", "clear"),
+}
+
+Namespace = dict[str, Any]
+"""A module's globals."""
 
 
 @dataclass(frozen=True)
@@ -148,15 +159,6 @@ def _is_remark(node: object) -> bool:
     return is_lone_constant or isinstance(node, ast.Pass)
 
 
-DottedName = tuple[str, ...]
-"""A name, and the attributes and text keys that follow it: `args.sizes["key"]` has three parts."""
-
-_CHANGING_METHODS = {
-    *("append", "appendleft", "extend", "insert", "add", "update", "setdefault"),
-    *("pop", "popleft", "popitem", "remove", "discard", "clear"),
-}
-
-
 def _reference(node: ast.AST) -> DottedName:
     """Return what an expression starts with, or nothing if that is not a name."""
     match node:
@@ -236,16 +238,12 @@ def bindings(text: str) -> dict[str, list[ast.stmt]]:
     return found
 
 
-Namespace = dict[str, Any]
-"""A module's globals."""
-
-
 def is_own(module: str, named_packages: Collection[str]) -> bool:
     """An installed package counts as a user's only where a `_target_` names it."""
     package = module.partition(".")[0]
     if package == "__main__":
         return True
-    if is_framework(package):
+    if package in FRAMEWORKS:
         return False
     place = _place(package)
     if place is None:

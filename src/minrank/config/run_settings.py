@@ -44,7 +44,24 @@ A key whose default is null needs no entry, since no null is in an id.
 
 _NOT_IN_ID = ("trainer.accelerator", "trainer.checkpoint_seconds")
 
-Precision = Literal["32-true", "64-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true"]
+TrainerPrecision = Literal["32-true", "64-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true"]
+
+Schedule = Literal["cosine", "constant"]
+
+FRAMEWORKS = {"minrank", "torch", "lightning", "pytorch_lightning", "lightning_fabric", "numpy"}
+"""The packages whose code is never a user's own."""
+
+Current = Mapping[str, str | None]
+"""For each subject that has had a revision, the one that the latest command had."""
+
+# For each revision, whether it follows from another key.
+_SUBJECTS: dict[str, Callable[[str], bool]] = {
+    "task.revision": lambda key: key.startswith("task.") or key in TASK_SIZES,
+    "trainer.revision": lambda key: (
+        key in ("trainer.callbacks", "trainer.accumulate_grad_batches", "trainer.precision")
+    ),
+}
+DERIVED = (*(f"{group}.{CODE}" for group in CODE_GROUPS), *_SUBJECTS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,13 +77,10 @@ class TrainerSettings:
     checkpoint_seconds: NonNegative = 5.0
     validation: Proportion | None = None
     start_from: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")] | None = None
-    precision: Precision = "32-true"
+    precision: TrainerPrecision = "32-true"
     accumulate_grad_batches: Count = 1
     callbacks: dict[str, Any] | list[Any] | None = None
     """Each is a mapping with a `_target_`, as `hydra.utils.instantiate` takes."""
-
-
-Schedule = Literal["cosine", "constant"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -229,16 +243,6 @@ def hash_file(key: str, path: Path) -> str:
         raise MinrankError(f"Cannot read {path}: {error.strerror}. Check {key}.") from error
 
 
-_FRAMEWORKS = {"minrank", "torch", "lightning", "pytorch_lightning", "lightning_fabric", "numpy"}
-
-users_configs: dict[str, str] = {}
-"""The YAML files of the user's that the latest command has read, by their paths in their folder."""
-
-
-def is_framework(package: str) -> bool:
-    return package in _FRAMEWORKS
-
-
 def package_of(target: str) -> str:
     return target.replace(":", ".").partition(".")[0]
 
@@ -253,7 +257,7 @@ def own_targets(settings: Mapping[str, Any], group: str) -> tuple[str, ...]:
     mixers = own.get("model.mixers")
     names = [*_targets(own), *(mixers if isinstance(mixers, list | tuple) else [])]
     dotted = {name for name in names if isinstance(name, str) and package_of(name) != name}
-    return tuple(sorted(name for name in dotted if not is_framework(package_of(name))))
+    return tuple(sorted(name for name in dotted if package_of(name) not in FRAMEWORKS))
 
 
 def _targets(value: object) -> Iterator[object]:
@@ -263,19 +267,6 @@ def _targets(value: object) -> Iterator[object]:
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _targets(item)
-
-
-Current = Mapping[str, str | None]
-"""For each subject that has had a revision, the one that the latest command had."""
-
-# For each revision, whether it follows from another key.
-_SUBJECTS: dict[str, Callable[[str], bool]] = {
-    "task.revision": lambda key: key.startswith("task.") or key in TASK_SIZES,
-    "trainer.revision": lambda key: (
-        key in ("trainer.callbacks", "trainer.accumulate_grad_batches", "trainer.precision")
-    ),
-}
-DERIVED = (*(f"{group}.{CODE}" for group in CODE_GROUPS), *_SUBJECTS)
 
 
 def subject(settings: Settings, key: str) -> str:

@@ -91,13 +91,9 @@ class Stacked(_Local):
             memory=min(_STACK_BYTES, memory / (2 * workers)),
             workers=workers,
         )
-        jobs = [RunGroup([run.spec for run in stack], stacked=True) for stack in stacks]
-        jobs += [RunGroup([run.spec], stacked=False) for run in runs if reasons[run.spec.run_id]]
-        if workers > 1:
-            run_in_workers(jobs, [found[i % len(found)] for i in range(workers)], folder, emit)
-            return
-        for job in jobs:
-            train_runs(job.specs, folder, found[0], emit, stacked=job.stacked)
+        groups = [RunGroup([run.spec for run in stack], stacked=True) for stack in stacks]
+        groups += [RunGroup([run.spec], stacked=False) for run in runs if reasons[run.spec.run_id]]
+        run_in_workers(groups, [found[i % len(found)] for i in range(workers)], folder, emit)
 
     def _worker_count(
         self, runs: Sequence[PlannedRun], found: list[torch.device], memory: int

@@ -1,4 +1,4 @@
-"""Turns requested settings into checked runs before anything trains, and packs them into stacks."""
+"""Checks runs before anything trains, packs them into stacks, and says what a launcher of them is."""
 
 import math
 from collections.abc import Sequence
@@ -32,12 +32,15 @@ from minrank.signature import Signature, Split
 from minrank.store.out import OutFolder
 from minrank.tasks.base import Task
 from minrank.training.evaluation import activations, has_position_means, parts_of, sequences_at_once
-from minrank.training.events import Emit
+from minrank.training.events import Emit, Finished
 from minrank.training.probing import require_causal
 
 # Weights, gradients and two moments, each in the run and in its stack, and a checkpoint.
 _COPIES_OF_WEIGHTS = 10
 _TRAINER_BYTES = 2**22
+
+# A step's fixed cost, as the activations that would take as long.
+_OVERHEAD_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,33 @@ class PlannedRun:
     def estimate(self) -> int:
         """The most bytes that this run is expected to take, beyond the imported libraries."""
         return self.model_bytes + self.data_bytes + self.working_bytes
+
+
+class Launcher:
+    """Takes planned runs to stored results. Its constructor's arguments are `hydra.launcher.*`."""
+
+    def memory(self) -> int:
+        """Return the bytes that one run may need."""
+        return available_memory()
+
+    def check(self, runs: Sequence[PlannedRun]) -> None:
+        """Raise, before anything is written, if these runs cannot be launched."""
+
+    @property
+    def only_previews(self) -> bool:
+        """Whether this is a dry run, which prints `preview` and writes nothing."""
+        return False
+
+    def preview(self, runs: Sequence[PlannedRun], folder: OutFolder) -> str:
+        raise NotImplementedError
+
+    def launch(self, runs: Sequence[PlannedRun], folder: OutFolder, emit: Emit) -> None:
+        raise NotImplementedError
+
+    @property
+    def waits(self) -> bool:
+        """Whether `launch` returns only when the runs have ended."""
+        return True
 
 
 def plan(points: Sequence[Point], memory: int, others: Sequence[Settings] = ()) -> list[PlannedRun]:
@@ -154,10 +184,6 @@ def _evaluation_bytes(task: Task, model: Model, split: Split) -> int:
     return 4 * numbers
 
 
-# A step's fixed cost, as the activations that would take as long.
-_OVERHEAD_BYTES = 2**20
-
-
 def pack(
     runs: Sequence[PlannedRun], *, size: int, memory: float, workers: int
 ) -> list[list[PlannedRun]]:
@@ -192,28 +218,9 @@ def _shape_first(run: PlannedRun) -> tuple[int, str, str, str]:
     return run.model_bytes, run.spec.model_key, run.spec.task_key, run.spec.optimizer_key
 
 
-class Launcher:
-    """Takes planned runs to stored results. Its constructor's arguments are `hydra.launcher.*`."""
-
-    def memory(self) -> int:
-        """Return the bytes that one run may need."""
-        return available_memory()
-
-    def check(self, runs: Sequence[PlannedRun]) -> None:
-        """Raise, before anything is written, if these runs cannot be launched."""
-
-    @property
-    def only_previews(self) -> bool:
-        """Whether this is a dry run, which prints `preview` and writes nothing."""
-        return False
-
-    def preview(self, runs: Sequence[PlannedRun], folder: OutFolder) -> str:
-        raise NotImplementedError
-
-    def launch(self, runs: Sequence[PlannedRun], folder: OutFolder, emit: Emit) -> None:
-        raise NotImplementedError
-
-    @property
-    def waits(self) -> bool:
-        """Whether `launch` returns only when the runs have ended."""
-        return True
+def announce_ended(run_ids: set[str], folder: OutFolder, emit: Emit) -> set[str]:
+    """Report and return those of the runs whose results other processes have written."""
+    ended = {run_id for run_id in run_ids if folder.run(run_id).result.exists()}
+    for run_id in sorted(ended):
+        emit(Finished(run_id))
+    return ended

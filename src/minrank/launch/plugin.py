@@ -17,13 +17,12 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock
 
 from minrank.config.complete import Hashes, complete
-from minrank.errors import MinrankError
 from minrank.launch.local import Basic, Stacked
-from minrank.launch.plan import Launcher, PlannedRun
-from minrank.launch.workers import names_a_scripts_class
+from minrank.launch.plan import Launcher, PlannedRun, announce_ended
+from minrank.launch.workers import require_importable
 from minrank.limits import available_memory
 from minrank.store.out import OutFolder
-from minrank.training.events import Emit, Event, Finished
+from minrank.training.events import Emit, Event
 
 if TYPE_CHECKING:
     from minrank.config.jobs import PluginLauncher
@@ -44,11 +43,8 @@ class ThroughPlugin(Launcher):
     def check(self, runs: Sequence[PlannedRun]) -> None:
         if self.is_basic:
             Basic().check(runs)
-        elif any(names_a_scripts_class(run.spec) for run in runs):
-            raise MinrankError(
-                f"A job of hydra/launcher={self.name} cannot import a class from a script or "
-                "notebook. Move it to a module."
-            )
+        else:
+            require_importable((run.spec for run in runs), f"A job of hydra/launcher={self.name}")
 
     def launch(self, runs: Sequence[PlannedRun], folder: OutFolder, emit: Emit) -> None:
         task = _TrainOne(runs, folder.path, stacked=not self.is_basic)
@@ -132,9 +128,7 @@ def _end_with(parent: int) -> None:
 def _watch(
     runs: Sequence[PlannedRun], folder: OutFolder, emit: Emit, ended: threading.Event
 ) -> None:
-    waiting, is_last_look = [run.spec.run_id for run in runs], False
+    waiting, is_last_look = {run.spec.run_id for run in runs}, False
     while not is_last_look:
         is_last_look = ended.wait(_POLL_SECONDS + len(waiting) / 1000)
-        for run_id in [run_id for run_id in waiting if folder.run(run_id).result.exists()]:
-            waiting.remove(run_id)
-            emit(Finished(run_id))
+        waiting -= announce_ended(waiting, folder, emit)

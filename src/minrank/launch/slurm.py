@@ -22,8 +22,8 @@ from submitit.slurm.slurm import _make_sbatch_string
 from minrank.errors import MinrankError, counted, first_line, naming
 from minrank.launch import queue
 from minrank.launch.local import Stacked
-from minrank.launch.plan import Launcher, PlannedRun, pack
-from minrank.launch.workers import names_a_scripts_class
+from minrank.launch.plan import Launcher, PlannedRun, announce_ended, pack
+from minrank.launch.workers import require_importable
 from minrank.limits import Count, Positive, Whole
 from minrank.store.out import OutFolder
 from minrank.training import interrupts
@@ -116,10 +116,7 @@ class Slurm(Launcher):
                 f"There is no SLURM on this machine ({missing[0]} is not on PATH). Submit from a "
                 "cluster's login node, or leave out hydra/launcher=slurm to train here."
             )
-        if any(names_a_scripts_class(run.spec) for run in runs):
-            raise MinrankError(
-                "A SLURM job cannot import a class from a script or notebook. Move it to a module."
-            )
+        require_importable((run.spec for run in runs), "A SLURM job")
 
     def preview(self, runs: Sequence[PlannedRun], folder: OutFolder) -> str:
         command = shlex.join(
@@ -263,9 +260,7 @@ def _wait(run_ids: set[str], folder: OutFolder, emit: Emit) -> None:
         except MinrankError:
             if time.monotonic() - answered > _PATIENCE_SECONDS:
                 raise
-        for run_id in sorted(run_id for run_id in run_ids if folder.run(run_id).result.exists()):
-            run_ids.remove(run_id)
-            emit(Finished(run_id))
+        run_ids -= announce_ended(run_ids, folder, emit)
 
 
 class ArrayTask(Checkpointable):

@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
@@ -22,7 +22,7 @@ import torch
 
 from minrank.config.run_settings import RunSettings
 from minrank.constructors import is_unimportable
-from minrank.errors import WriteError
+from minrank.errors import MinrankError, WriteError
 from minrank.store.out import OutFolder
 from minrank.store.provenance import provenance
 from minrank.training import interrupts
@@ -38,13 +38,15 @@ Forker = Callable[..., BaseProcess]
 
 @dataclass(frozen=True)
 class RunGroup:
+    """A stack, or a run that trains alone."""
+
     specs: Sequence[RunSettings]
     stacked: bool
 
 
 @dataclass(frozen=True)
 class _Worker:
-    job: RunGroup
+    group: RunGroup
     device: torch.device
     process: BaseProcess
 
@@ -55,20 +57,17 @@ def can_fork() -> bool:
 
 
 def run_in_workers(
-    jobs: Sequence[RunGroup], slots: Sequence[torch.device], folder: OutFolder, emit: Emit
+    groups: Sequence[RunGroup], slots: Sequence[torch.device], folder: OutFolder, emit: Emit
 ) -> None:
-    """Give each job a process of its own, one for each slot at a time."""
-    provenance()
-    forker = forker_for([spec for job in jobs for spec in job.specs], slots[0])
+    """Give each group a process of its own, one for each slot at a time. One slot is this process."""
+    specs = [spec for group in groups for spec in group.specs]
+    forker = _forker_for(specs, slots[0], emit) if len(slots) > 1 else None
     if forker is None:
-        emit(
-            "Training in this process alone: it has started CUDA, and other processes cannot import "
-            "a class from a script or notebook. Move the class to a module to train in parallel."
-        )
-        for job in jobs:
-            train_runs(job.specs, folder, slots[0], emit, stacked=job.stacked)
+        for group in groups:
+            train_runs(group.specs, folder, slots[0], emit, stacked=group.stacked)
         return
-    queue, free = deque(jobs), list(slots)
+    provenance()  # It is cached, so that no fork has to work it out.
+    queue, free = deque(groups), list(slots)
     working: dict[Connection, _Worker] = {}
     with interrupts.deferred():
         try:
@@ -98,21 +97,21 @@ def run_in_workers(
 
 
 def _start(
-    forker: Forker, job: RunGroup, device: torch.device, folder: OutFolder
+    forker: Forker, group: RunGroup, device: torch.device, folder: OutFolder
 ) -> dict[Connection, _Worker]:
     receive, send = multiprocessing.Pipe(duplex=False)
-    process = forker(_work, job, device, folder, send)
+    process = forker(_work, group, device, folder, send)
     send.close()
-    return {receive: _Worker(job, device, process)}
+    return {receive: _Worker(group, device, process)}
 
 
-def _work(job: RunGroup, device: torch.device, folder: OutFolder, pipe: Connection) -> None:
+def _work(group: RunGroup, device: torch.device, folder: OutFolder, pipe: Connection) -> None:
     # OpenMP's threads do not survive a fork, and asking for them again can hang.
     torch.set_num_threads(1)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with suppress(KeyboardInterrupt):
         try:
-            train_runs(job.specs, folder, device, pipe.send, stacked=job.stacked)
+            train_runs(group.specs, folder, device, pipe.send, stacked=group.stacked)
         except WriteError as error:
             pipe.send(error)
 
@@ -126,28 +125,41 @@ def _end_with_parent() -> None:
 
 def _left_behind(worker: _Worker, folder: OutFolder, emit: Emit) -> list[RunGroup]:
     """After a process died, try its runs one by one, so that only the run at fault fails."""
-    specs = [spec for spec in worker.job.specs if not folder.run(spec.run_id).result.exists()]
+    specs = [spec for spec in worker.group.specs if not folder.run(spec.run_id).result.exists()]
     code = worker.process.exitcode or 0
     # A clean exit with runs left means that a signal stopped the worker. They stay pending.
     if not specs or not code or interrupts.requested():
         return []
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-    if len(worker.job.specs) > 1:
+    if len(worker.group.specs) > 1:
         emit(f"A worker {how}. Its {len(specs)} unfinished runs are tried one at a time.")
-        return [RunGroup([spec], worker.job.stacked) for spec in specs]
+        return [RunGroup([spec], worker.group.stacked) for spec in specs]
     guess = ", which may mean too little memory" if code == -signal.SIGKILL else ""
     store_failure(specs[0], folder, emit, f"its process {how}{guess}")
     return []
 
 
-def forker_for(specs: Sequence[RunSettings], device: torch.device) -> Forker | None:
+def _forker_for(specs: Sequence[RunSettings], device: torch.device, emit: Emit) -> Forker | None:
     """Return how to start these runs' workers, or None if only this process can train them."""
     if not torch.cuda.is_initialized() and _a_fork_can_train(device):
         return _fork_this_process
-    return None if any(map(names_a_scripts_class, specs)) else _fork_a_fresh_process
+    if not any(map(_names_a_scripts_class, specs)):
+        return _fork_a_fresh_process
+    emit(
+        "Training in this process alone: it has started CUDA, and other processes cannot import "
+        "a class from a script or notebook. Move the class to a module to train in parallel."
+    )
+    return None
 
 
-def names_a_scripts_class(spec: RunSettings) -> bool:
+def require_importable(specs: Iterable[RunSettings], who: str) -> None:
+    if any(map(_names_a_scripts_class, specs)):
+        raise MinrankError(
+            f"{who} cannot import a class from a script or notebook. Move it to a module."
+        )
+
+
+def _names_a_scripts_class(spec: RunSettings) -> bool:
     """Whether a run needs a class that another process could not import."""
     modules = (text.replace(":", ".").rpartition(".")[0] for text in _texts(spec.flat))
     return any(map(is_unimportable, _texts(spec.flat))) or any(

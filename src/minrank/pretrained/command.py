@@ -8,7 +8,7 @@ from minrank.config.arguments import key_values
 from minrank.config.catalog import read_choice
 from minrank.config.schema import build_section, from_keys
 from minrank.errors import MinrankError, check_among
-from minrank.limits import Several
+from minrank.limits import ListOf
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +16,7 @@ class PretrainedKeys:
     """The keys that `audit` and `shrink` share, beside their settings."""
 
     checkpoint: str = "???"
-    text: Several[str] = ()
+    text: ListOf[str] = ()
     encoding: str | None = None
     text_field: str | None = None
     out: str | None = None

@@ -19,14 +19,14 @@ from pathlib import Path
 
 from minrank.config.arguments import Flags, read_keys, split_keys
 from minrank.config.compose import compose_points
-from minrank.limits import Seed, Several
+from minrank.limits import ListOf, Seed
 from minrank.store.out import OutFolder, nearby
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReproduceKeys:
-    claim: Several[str] = ()
-    paper: Several[str] = ()
+    claim: ListOf[str] = ()
+    paper: ListOf[str] = ()
     seed: Seed = 0
     out: str | None = None
 
