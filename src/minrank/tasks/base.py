@@ -76,7 +76,7 @@ class Task(LightningDataModule):
     def may_overlap(self) -> bool:
         """Whether to search what `generate` returns for copies, overlapping windows and groups."""
         cls = type(self)
-        return cls.splits is Task.splits and not cls.generate.__module__.startswith("minrank.")
+        return cls.splits is Task.splits and not str(cls.generate.__module__).startswith("minrank.")
 
     @property
     def split_notes(self) -> tuple[str, ...]:
