@@ -78,7 +78,7 @@ def measure_text(
         tested.append(chosen)
     tested = sorted(set(tested), key=lambda own: (("none", *_METHODS).index(own[0]), own[1]))
     progress_bar.stage("testing", counts[TEST] * len(tested))
-    truncation = [scorer.test_row(*own) | {"chosen": own == chosen} for own in tested]
+    truncation: list[Row] = [scorer.test_row(*own) | {"chosen": own == chosen} for own in tested]
 
     if budget is not None:
         (row,) = (row for row in truncation if row["chosen"])
