@@ -51,7 +51,7 @@ class Contents:
     reading_bytes: int = 0
     """The most memory that reading took, if that is more than the arrays take."""
     revisions: list[str] = field(default_factory=list)
-    """A word for each way in which runs of format 2 misread this file. They enter a run's id."""
+    """A word for each way in which earlier releases misread this file. They enter a run's id."""
 
 
 def listed(names: Collection[Any]) -> str:

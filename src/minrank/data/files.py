@@ -151,7 +151,7 @@ class Decoder:
         ]
 
     def was_misread(self, text: str) -> bool:
-        """Whether runs of format 2 garbled this part, as they took any code page for cp1252."""
+        """Whether earlier releases garbled this part, as they took any code page for cp1252."""
         if not self.guessed or self.encoding not in _CODE_PAGES:
             return False
         return text.encode(self.encoding, "replace").decode("cp1252", "replace") != text

@@ -136,7 +136,7 @@ class Dataset:
     reading_bytes: int = 0
     """The most memory that reading took."""
     revisions: Sequence[str] = ()
-    """A word for each way in which runs of format 2 misread or missplit this file."""
+    """A word for each way in which earlier releases misread or missplit this file."""
     split_notes: Sequence[str] = ()
     """Sentences on the sequences that depend on each other."""
 

@@ -197,7 +197,7 @@ class Table:
             ) from error
 
     def clock_order(self, column: Column) -> np.ndarray | None:
-        """Return the times as runs of format 2 took them: with no offset, and no AM or PM."""
+        """Return the times as earlier releases took them: with no offset, and no AM or PM."""
         if not self.share_of_numbers(column):
             for kind in ("TIMESTAMP", "INTERVAL"):
                 if np.isfinite(times := self._seconds(column, kind)).all():

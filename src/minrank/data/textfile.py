@@ -56,7 +56,7 @@ class TextFile:
 
     @property
     def revisions(self) -> list[str]:
-        """A word for each way in which runs of format 2 misread this file. They enter a run's id."""
+        """A word for each way in which earlier releases misread this file. They enter a run's id."""
         return ["encoding"] if self.was_misread else []
 
     @classmethod

@@ -86,7 +86,7 @@ class Units:
         """Number new inputs as the data were numbered, and warn of tokens that the model lacks."""
         given = np.asarray(tokens)
         known = np.asarray(self.token_ids if self.token_names is None else self.token_names)
-        # Runs of format 2 may hold decomposed accents, which sort elsewhere.
+        # An older model may hold decomposed accents, which sort elsewhere.
         order = (known := composed(known)).argsort(kind="stable")
         places = order[np.searchsorted(known, given, sorter=order).clip(max=len(known) - 1)]
         new = known[places] != given

@@ -282,8 +282,8 @@ class RunFolder:
             return None
         contents = upgrade_record(read_json(self.result))
         checked = parsed(_MappingsOfRun, self.result, contents)
-        criterion = checked.criterion and dict(checked.criterion)
-        bound = checked.bound and dict(checked.bound)
+        criterion = dict(checked.criterion) if checked.criterion else None
+        bound = dict(checked.bound) if checked.bound else None
         run = parsed(Run, self.result, contents | {"folder": self.path})
         if run.status == "ok" and run.rank > _MOST_TRAINED_RANK:
             raise DamagedFile(self.result, f"its rank is over {_MOST_TRAINED_RANK:,}")

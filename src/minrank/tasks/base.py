@@ -153,7 +153,7 @@ class Task(LightningDataModule):
 
     @property
     def revision(self) -> str | None:
-        """Names what sets this task's data or training apart from the same settings in format 2.
+        """Names what sets this task's data or training apart from an earlier release's.
 
         It enters the run's id, so that runs stored before a correction are not judged with later ones.
         """
