@@ -23,7 +23,7 @@ def all_claims() -> list[Claim]:
         import_module(f"{package.__name__}.{m.name}")
         for m in pkgutil.iter_modules(package.__path__)
     )
-    claims = [claim for module in modules for claim in getattr(module, "CLAIMS", [])]
+    claims = [claim for module in modules for claim in module.CLAIMS]
     return sorted(claims, key=lambda claim: get_args(Paper).index(claim.paper))
 
 

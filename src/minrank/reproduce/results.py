@@ -20,7 +20,7 @@ from minrank.store.owned import write_derived
 from minrank.store.provenance import provenance
 from minrank.store.upgrade import charts_in_report
 
-Entry = dict[str, Any]
+ClaimEntry = dict[str, Any]
 
 _COLUMNS = ("claim", "source", "criterion", "measured", "verdict")
 _UNFINISHED = "Some claims are not measured yet: run the command again with the same out."
@@ -35,7 +35,7 @@ class ReproductionResults(Results):
     def charts_file(self) -> Path:
         return self.folder.path / "charts.json"
 
-    def store(self, entries: list[Entry], total: int, seed: int) -> None:
+    def store(self, entries: list[ClaimEntry], total: int, seed: int) -> None:
         rows = [{key: value for key, value in entry.items() if key != "chart"} for entry in entries]
         self._write_charts({entry["claim"]: entry["chart"] for entry in entries if entry["chart"]})
         sentence = _tally([row["verdict"] for row in rows])
@@ -72,7 +72,7 @@ class ReproductionResults(Results):
         drawn = {name: spec.copy for name, spec in charts.items() if name.isidentifier()}
         return drawn, {"claims": as_table(rows)} if rows else {}
 
-    def _claims(self) -> list[Entry]:
+    def _claims(self) -> list[ClaimEntry]:
         """A claim that could not be measured names its sweep, which lies in this folder."""
         return [
             claim | {"measured": claim["measured"].replace(f"{self.folder.path}/", "")}
@@ -89,11 +89,11 @@ class ReproductionResults(Results):
         write_json(self.charts_file, {"charts": charts}, sealed=True)
 
 
-def describe_claim(entry: Entry) -> str:
+def describe_claim(entry: ClaimEntry) -> str:
     return f"{entry['claim']}: {entry['verdict']}. {entry['measured']}"
 
 
-def _failed(claim: Entry) -> bool:
+def _failed(claim: ClaimEntry) -> bool:
     """Only a measurement that ran to its end lists its presets."""
     return claim["verdict"] == "inconclusive" and not claim["presets"]
 

@@ -13,14 +13,15 @@ from minrank.sweeps.record import Sweep
 
 Paper = Literal["entropic_bound", "entropic_appendix", "three_token", "field"]
 ClaimStatus = Literal["holds", "differs", "inconclusive"]
+Measurements = list[dict[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
     measured: str
     verdict: ClaimStatus
-    rows: list[dict[str, Any]]
-    """The measurements behind the verdict. They become figures/NAME.csv."""
+    rows: Measurements
+    """They become figures/NAME.csv."""
     figure: Figure
 
 
@@ -51,6 +52,9 @@ class Lab:
         return outcome.sweep.only(outcome.run_ids)
 
 
+Measure = Callable[[Lab], Finding]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Claim:
     name: str
@@ -60,7 +64,26 @@ class Claim:
     statement: str
     criterion: str
     """What the measurement must show for the claim to hold, fixed before measuring."""
-    measure: Callable[[Lab], Finding]
+    measure: Measure
+
+
+class Claims(list[Claim]):
+    """A module's claims, in the order in which they are written."""
+
+    def __init__(self, paper: Paper, source: str = "") -> None:
+        super().__init__()
+        self._defaults = {"paper": paper, "source": source}
+
+    def add(self, **fields: Any) -> Callable[[Measure], Measure]:
+        """Make a `Claim` of the function that measures it, by default under that function's name."""
+
+        def register(measure: Measure) -> Measure:
+            self.append(
+                Claim(**{"name": measure.__name__, **self._defaults, **fields}, measure=measure)
+            )
+            return measure
+
+        return register
 
 
 def holds_if(condition: bool) -> ClaimStatus:

@@ -3,66 +3,39 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import mean, median
-from typing import Any
 
 import numpy as np
 
 from minrank.render.charts import Figure
-from minrank.reproduce.claims import Claim, ClaimStatus, Finding, Lab, holds_if
+from minrank.reproduce.claims import (
+    Claims,
+    ClaimStatus,
+    Finding,
+    Lab,
+    Measurements,
+    holds_if,
+)
 from minrank.store.run import Run
 from minrank.theory.attention import LOCAL_REACH, PARTS
 
 _SOURCE = "The Entropic Bound, Appendix B; the model, corpora and thresholds are ours"
 _RANK = "mean_energy_rank"
 _CLEAR, _STRONG, _MOST = 0.5, 0.8, 0.5
-# A model that keeps this share of the loss of bare byte frequencies has learned next to nothing.
+# A model that keeps this fraction of the loss of bare byte frequencies has learned next to nothing.
 _UNLEARNED = 0.95
 
-
-def spearman(a: Sequence[float], b: Sequence[float]) -> float:
-    """Return the correlation of the ranks, ties sharing theirs, or 0 if either side is constant.
-
-    >>> round(spearman([1, 2, 30], [9, 5, 4]), 6)
-    -1.0
-    """
-    ranks = [np.sign(np.subtract.outer(values, values)).sum(1) for values in (a, b)]
-    return float(np.corrcoef(*ranks)[0, 1]) if all(r.any() for r in ranks) else 0.0
+CLAIMS = Claims("entropic_appendix", _SOURCE)
 
 
-def _by_corpus(lab: Lab) -> dict[str, list[Run]]:
-    runs = defaultdict(list)
-    for run in sorted(lab.sweep("corpora").runs, key=lambda run: _final(run, "complexity")):
-        runs[run.settings["task.corpus"]].append(run)
-    return runs
-
-
-def _final(run: Run, metric: str) -> float:
-    return float(run.metrics[metric] or 0)
-
-
-def _finding(
-    runs: dict[str, list[Run]],
-    measured: str,
-    verdict: ClaimStatus,
-    rows: list[dict],
-    figure: Figure,
-) -> Finding:
-    """A claim about trained models cannot be judged on models that did not learn their text."""
-    unlearned = [
-        corpus
-        for corpus, own in runs.items()
-        if any(
-            run.status != "ok" or _final(run, "loss") > _UNLEARNED * _final(run, "frequency_loss")
-            for run in own
-        )
-    ]
-    if unlearned:
-        verdict = "inconclusive"
-        measured += f" On {', '.join(unlearned)}, a model barely beat the bytes' frequencies."
-    return Finding(measured=measured, verdict=verdict, rows=rows, figure=figure)
-
-
-def _against_complexity(lab: Lab) -> Finding:
+@CLAIMS.add(
+    statement="A trained language model's static kernel rank falls as its text gets harder.",
+    criterion=(
+        f"Over the corpora, Spearman's correlation is at most -{_CLEAR} between complexity "
+        "(the nats per byte that bzip2 needs) and the kernel's energy rank (the mean over "
+        "heads and seeds). Inconclusive if corpora differ no more than seeds do."
+    ),
+)
+def kernel_rank_against_complexity(lab: Lab) -> Finding:
     runs = _by_corpus(lab)
     complexities = [_final(own[0], "complexity") for own in runs.values()]
     ranks = [[_final(run, _RANK) for run in own] for own in runs.values()]
@@ -93,9 +66,17 @@ def _against_complexity(lab: Lab) -> Finding:
     )
 
 
-def _against_loss(lab: Lab) -> Finding:
+@CLAIMS.add(
+    statement="The static kernel's rank follows the loss, and not the task.",
+    criterion=(
+        "During training, Spearman's correlation of the kernel's energy rank with the held-out "
+        f"loss has one sign and a size of at least {_STRONG} on every corpus (the median over "
+        "seeds). Over all checkpoints, it is stronger than the correlation with complexity."
+    ),
+)
+def kernel_rank_follows_loss(lab: Lab) -> Finding:
     runs = _by_corpus(lab)
-    rows: list[dict[str, Any]] = []
+    rows: Measurements = []
     within = defaultdict(list)
     for corpus, own in runs.items():
         for run in own:
@@ -129,9 +110,16 @@ def _against_loss(lab: Lab) -> Finding:
     )
 
 
-def _structural_share(lab: Lab) -> Finding:
+@CLAIMS.add(
+    statement="Sinks, locality and position dominate a trained language model's attention.",
+    criterion=(
+        f"On every corpus, over {_MOST:.0%} of the attention on held-out text goes to the "
+        f"first token, to tokens within {LOCAL_REACH} places, or where other texts put it too."
+    ),
+)
+def attention_is_structural(lab: Lab) -> Finding:
     runs = _by_corpus(lab)
-    shares = {
+    fractions = {
         corpus: {part: mean(_final(run, f"{part}_share") for run in own) for part in PARTS}
         for corpus, own in runs.items()
     }
@@ -140,56 +128,62 @@ def _structural_share(lab: Lab) -> Finding:
     listed = "; ".join(
         f"{name} {1 - own['content']:.0%} ({own['sink']:.0%}, {own['local']:.0%}, "
         f"{own['position']:.0%})"
-        for name, own in (shares | {"before training": untrained}).items()
+        for name, own in (fractions | {"before training": untrained}).items()
     )
     return _finding(
         runs,
-        f"Structural share (sink, local, position): {listed}.",
-        holds_if(all(1 - own["content"] > _MOST for own in shares.values())),
+        f"Structural fraction (sink, local, position): {listed}.",
+        holds_if(all(1 - own["content"] > _MOST for own in fractions.values())),
         [
-            {"corpus": corpus, "seed": run.seed, "part": p, "share": _final(run, f"{p}_share")}
+            {"corpus": corpus, "seed": run.seed, "part": p, "fraction": _final(run, f"{p}_share")}
             for corpus, own in runs.items()
             for run in own
             for p in PARTS
         ],
-        Figure(title="Where attention goes after training", x="corpus", y="share", series="part"),
+        Figure(
+            title="Where attention goes after training", x="corpus", y="fraction", series="part"
+        ),
     )
 
 
-CLAIMS = [
-    Claim(
-        name="kernel_rank_against_complexity",
-        paper="entropic_appendix",
-        source=_SOURCE,
-        statement="A trained language model's static kernel rank falls as its text gets harder.",
-        criterion=(
-            f"Over the corpora, Spearman's correlation is at most -{_CLEAR} between complexity "
-            "(the nats per byte that bzip2 needs) and the kernel's energy rank (the mean over "
-            "heads and seeds). Inconclusive if corpora differ no more than seeds do."
-        ),
-        measure=_against_complexity,
-    ),
-    Claim(
-        name="kernel_rank_follows_loss",
-        paper="entropic_appendix",
-        source=_SOURCE,
-        statement="The static kernel's rank follows the loss, and not the task.",
-        criterion=(
-            "During training, Spearman's correlation of the kernel's energy rank with the held-out "
-            f"loss has one sign and a size of at least {_STRONG} on every corpus (the median over "
-            "seeds). Over all checkpoints, it is stronger than the correlation with complexity."
-        ),
-        measure=_against_loss,
-    ),
-    Claim(
-        name="attention_is_structural",
-        paper="entropic_appendix",
-        source=_SOURCE,
-        statement="Sinks, locality and position dominate a trained language model's attention.",
-        criterion=(
-            f"On every corpus, over {_MOST:.0%} of the attention on held-out text goes to the "
-            f"first token, to tokens within {LOCAL_REACH} places, or where other texts put it too."
-        ),
-        measure=_structural_share,
-    ),
-]
+def spearman(a: Sequence[float], b: Sequence[float]) -> float:
+    """Return the correlation of the ranks, ties sharing theirs, or 0 if either side is constant.
+
+    >>> round(spearman([1, 2, 30], [9, 5, 4]), 6)
+    -1.0
+    """
+    ranks = [np.sign(np.subtract.outer(values, values)).sum(1) for values in (a, b)]
+    return float(np.corrcoef(*ranks)[0, 1]) if all(r.any() for r in ranks) else 0.0
+
+
+def _by_corpus(lab: Lab) -> dict[str, list[Run]]:
+    runs = defaultdict(list)
+    for run in sorted(lab.sweep("corpora").runs, key=lambda run: _final(run, "complexity")):
+        runs[run.settings["task.corpus"]].append(run)
+    return runs
+
+
+def _final(run: Run, metric: str) -> float:
+    return float(run.metrics[metric] or 0)
+
+
+def _finding(
+    runs: dict[str, list[Run]],
+    measured: str,
+    verdict: ClaimStatus,
+    rows: Measurements,
+    figure: Figure,
+) -> Finding:
+    """A claim about trained models cannot be judged on models that did not learn their text."""
+    unlearned = [
+        corpus
+        for corpus, own in runs.items()
+        if any(
+            run.status != "ok" or _final(run, "loss") > _UNLEARNED * _final(run, "frequency_loss")
+            for run in own
+        )
+    ]
+    if unlearned:
+        verdict = "inconclusive"
+        measured += f" On {', '.join(unlearned)}, a model barely beat the bytes' frequencies."
+    return Finding(measured=measured, verdict=verdict, rows=rows, figure=figure)

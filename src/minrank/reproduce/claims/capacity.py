@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,36 +9,33 @@ import torch
 from minrank.config.build import build_task
 from minrank.config.run_settings import RunSettings
 from minrank.render.charts import Figure
-from minrank.reproduce.claims import Claim, Finding, Lab, holds_if, span
+from minrank.reproduce.claims import (
+    Claims,
+    Finding,
+    Lab,
+    Measurements,
+    holds_if,
+    span,
+)
 from minrank.tasks.planted import FixedOperator
 
 PAPER = "Yoon, The Entropic Bound for Transformers, arXiv 2607.23050"
 _OURS = "minrank's control"
 _RISK = "relative_excess_risk"
-_SMALL_START = 0.01
+_SMALL_INIT = 0.01
+_SOLVED = "Every run at or above the true rank has a relative excess risk under 1e-3."
+_RECOVERED = (
+    "With scarce data, every small initialisation ends at a 99% rank of r*, and no large one does."
+)
 
-Rows = list[dict[str, Any]]
-
-
-def _rows(lab: Lab, preset: str, model: str | None = None) -> Rows:
-    sweep = lab.sweep(preset)
-    return [
-        row
-        | {"true_rank": run.settings["task.true_rank"], "start": run.settings["model.init_scale"]}
-        for row, run in zip(sweep.rows(), sweep.runs, strict=True)
-        if model in (None, row["model"])
-    ]
+CLAIMS = Claims("entropic_bound", PAPER)
 
 
-def _risks(rows: Iterable[dict[str, Any]]) -> list[float]:
-    return [row[_RISK] for row in rows]
-
-
-def _by_rank(rows: Rows, title: str) -> Figure:
-    return Figure(title=title, x="rank", y=_RISK, series="model")
-
-
-def _tail_floor(lab: Lab) -> Finding:
+@CLAIMS.add(
+    statement="Under the true rank, the surrogate keeps the tail energy as excess risk.",
+    criterion="Every run under the true rank is within 2% of the tail floor.",
+)
+def surrogate_deficiency(lab: Lab) -> Finding:
     rows = [row for row in _rows(lab, "surrogate") if row["rank"] < row["true_rank"]]
     gaps = [100 * (row[_RISK] / row["proven_limit"] - 1) for row in rows]
     floors = [
@@ -49,47 +45,30 @@ def _tail_floor(lab: Lab) -> Finding:
         measured=f"{len(rows)} runs under the true rank end {span(gaps)}% above the floor.",
         verdict=holds_if(all(abs(gap) < 2 for gap in gaps)),
         rows=rows + floors,
-        figure=_by_rank(rows, "The surrogate meets its tail floor"),
+        figure=_by_rank("The surrogate meets its tail floor"),
     )
 
 
-def _deficiency(lab: Lab, model: str) -> Finding:
-    rows = _rows(lab, "teachers", model)
-    risks = _risks(row for row in rows if row["rank"] < row["true_rank"])
-    return Finding(
-        measured=f"{len(risks)} runs under the true rank keep a relative excess of {span(risks)}.",
-        verdict=holds_if(min(risks) > 0.1),
-        rows=rows,
-        figure=_by_rank(rows, "Too small a rank keeps an excess risk"),
-    )
+@CLAIMS.add(
+    statement="From the true rank up, the surrogate reaches the noise floor.", criterion=_SOLVED
+)
+def surrogate_achievability(lab: Lab) -> Finding:
+    return _achievability(lab, "surrogate", "surrogate")
 
 
-def _achievability(lab: Lab, preset: str, model: str) -> Finding:
-    rows = _rows(lab, preset, model)
-    enough = [row for row in rows if row["rank"] >= row["true_rank"]]
-    return Finding(
-        measured=f"{len(enough)} runs from the true rank up reach {span(_risks(enough))}.",
-        verdict=holds_if(all(row["solved"] for row in enough)),
-        rows=rows,
-        figure=_by_rank(rows, "The true rank reaches the noise floor"),
-    )
+@CLAIMS.add(
+    statement="Descent from a small initialisation gives an oversized surrogate the true rank.",
+    criterion=_RECOVERED,
+)
+def surrogate_recovery(lab: Lab) -> Finding:
+    return _recovery(lab, "surrogate_scarce")
 
 
-def _recovery(lab: Lab, preset: str) -> Finding:
-    rows = _rows(lab, preset)
-    small = [row["rank_99"] for row in rows if row["start"] <= _SMALL_START]
-    large = [row["rank_99"] for row in rows if row["start"] > _SMALL_START]
-    true_rank = rows[0]["true_rank"]
-    return Finding(
-        measured=f"With true rank {true_rank} and scarce data, the 99% rank ends at {span(small)} "
-        f"from a small start ({len(small)} runs) and at {span(large)} from a large one ({len(large)}).",
-        verdict=holds_if(set(small) == {true_rank} and min(large) > true_rank),
-        rows=rows,
-        figure=Figure(title="A small start recovers the rank", x="start", y="rank_99"),
-    )
-
-
-def _nuclear_norm(lab: Lab) -> Finding:
+@CLAIMS.add(
+    statement="Recovery comes from a bias toward the least nuclear norm.",
+    criterion="Small initialisations end within 5% of the least norm that fits, and large ones over 1.5 times it.",
+)
+def nuclear_norm(lab: Lab) -> Finding:
     rows = []
     for run in lab.sweep("surrogate_scarce").runs:
         task = build_task(RunSettings.from_flat(run.settings).task)
@@ -101,27 +80,27 @@ def _nuclear_norm(lab: Lab) -> Finding:
         # Of all A with A X = Y, this one has the least of every unitarily invariant norm.
         least = torch.linalg.matrix_norm(y @ torch.linalg.pinv(x), ord="nuc").item()
         ratio = (run.metrics["nuclear_norm"] or 0) / least
-        rows.append({"start": run.settings["model.init_scale"], "nuclear_norm_over_least": ratio})
-    small = [row["nuclear_norm_over_least"] for row in rows if row["start"] <= _SMALL_START]
-    large = [row["nuclear_norm_over_least"] for row in rows if row["start"] > _SMALL_START]
+        rows.append(
+            {"init_scale": run.settings["model.init_scale"], "nuclear_norm_over_least": ratio}
+        )
+    small = [row["nuclear_norm_over_least"] for row in rows if row["init_scale"] <= _SMALL_INIT]
+    large = [row["nuclear_norm_over_least"] for row in rows if row["init_scale"] > _SMALL_INIT]
     return Finding(
         measured=f"The nuclear norm is {span(small, 4)} times the least that fits the data from a "
-        f"small start, and {span(large)} times from a large one.",
+        f"small initialisation, and {span(large)} times from a large one.",
         verdict=holds_if(all(abs(ratio - 1) < 0.05 for ratio in small) and min(large) > 1.5),
         rows=rows,
         figure=Figure(
-            title="The bias toward least nuclear norm", x="start", y="nuclear_norm_over_least"
+            title="The bias toward least nuclear norm", x="init_scale", y="nuclear_norm_over_least"
         ),
     )
 
 
-def _ladder_rows(lab: Lab) -> Rows:
-    rungs = ("surrogate", "linear_qk", "softmax", "block")
-    rows = sorted(_rows(lab, "ladder"), key=lambda row: rungs.index(row["model"]))
-    return [row | {"rung": f"B{rungs.index(row['model'])} {row['model']}"} for row in rows]
-
-
-def _ladder(lab: Lab) -> Finding:
+@CLAIMS.add(
+    statement="The bound breaks as soon as the mixer depends on the input, and stays broken.",
+    criterion="At full rank B0 is solved, and B1 to B3 keep a relative excess over 0.1.",
+)
+def ladder(lab: Lab) -> Finding:
     rows = _ladder_rows(lab)
     rungs = {
         rung: _risks(r for r in rows if r["rung"] == rung)
@@ -139,7 +118,12 @@ def _ladder(lab: Lab) -> Finding:
     )
 
 
-def _equivariance(lab: Lab) -> Finding:
+@CLAIMS.add(
+    source=_OURS,
+    statement="B1 to B3 fail because they cannot tell positions apart.",
+    criterion="No run is more than three standard errors under the equivariant floor.",
+)
+def ladder_equivariance(lab: Lab) -> Finding:
     rows = [row for row in _ladder_rows(lab) if row["model"] != "surrogate"]
     margins = [(row[_RISK] - row["proven_limit"]) / row["standard_error"] for row in rows]
     floor = {"rung": "proved floor", _RISK: rows[0]["proven_limit"]}
@@ -151,7 +135,12 @@ def _equivariance(lab: Lab) -> Finding:
     )
 
 
-def _positions(lab: Lab) -> Finding:
+@CLAIMS.add(
+    source=_OURS,
+    statement="Given positions, B1 needs exactly the true rank.",
+    criterion="Every B1 run from the true rank up is solved, and none under it.",
+)
+def ladder_positions(lab: Lab) -> Finding:
     rows = _rows(lab, "ladder_positions")
     linear, true_rank = [row for row in rows if row["model"] == "linear_qk"], rows[0]["true_rank"]
     below, at = (
@@ -163,11 +152,52 @@ def _positions(lab: Lab) -> Finding:
         f"{true_rank}. B2 with positions reaches only {softmax:.3g}.",
         verdict=holds_if(all(row["solved"] == (row["rank"] >= true_rank) for row in linear)),
         rows=rows,
-        figure=_by_rank(rows, "Positions restore the bound for B1"),
+        figure=_by_rank("Positions restore the bound for B1"),
     )
 
 
-def _softmax_shrinks(lab: Lab) -> Finding:
+def _add_student_claims(name: str, model: str) -> None:
+    @CLAIMS.add(
+        name=f"{name}_deficiency",
+        statement=f"Under its teacher's rank, a {name} student keeps an excess risk.",
+        criterion="Every run under the true rank keeps a relative excess over 0.1.",
+    )
+    def deficiency(lab: Lab) -> Finding:
+        rows = _rows(lab, "teachers", model)
+        risks = _risks(row for row in rows if row["rank"] < row["true_rank"])
+        return Finding(
+            measured=f"{len(risks)} runs under the true rank keep a relative excess of {span(risks)}.",
+            verdict=holds_if(min(risks) > 0.1),
+            rows=rows,
+            figure=_by_rank("Too small a rank keeps an excess risk"),
+        )
+
+    @CLAIMS.add(
+        name=f"{name}_achievability",
+        statement=f"From its teacher's rank up, a {name} student reaches the noise floor.",
+        criterion=_SOLVED,
+    )
+    def achievability(lab: Lab) -> Finding:
+        return _achievability(lab, "teachers", model)
+
+    @CLAIMS.add(
+        name=f"{name}_recovery",
+        statement=f"Descent from a small initialisation gives an oversized {name} student the true rank.",
+        criterion=_RECOVERED,
+    )
+    def recovery(lab: Lab) -> Finding:
+        return _recovery(lab, f"{name}_scarce")
+
+
+_add_student_claims("linear", "linear_qk")
+_add_student_claims("softmax", "softmax")
+
+
+@CLAIMS.add(
+    statement="Softmax leaves less excess risk than linear attention at too small a rank.",
+    criterion="The median relative excess is lower for softmax at every rank under the true one.",
+)
+def softmax_shrinks_excess(lab: Lab) -> Finding:
     rows = [row for row in _rows(lab, "teachers") if row["rank"] < row["true_rank"]]
     ranks = sorted({row["rank"] for row in rows})
     linear, softmax = (
@@ -184,12 +214,16 @@ def _softmax_shrinks(lab: Lab) -> Finding:
         + ".",
         verdict=holds_if(all(ours < other for _, ours, other in pairs)),
         rows=rows,
-        figure=_by_rank(rows, "Softmax shrinks the excess risk"),
+        figure=_by_rank("Softmax shrinks the excess risk"),
     )
 
 
-def _energy_rank(lab: Lab) -> Finding:
-    rows: Rows = [
+@CLAIMS.add(
+    statement="On trained softmax students the energy rank is robust, and the numerical rank is not.",
+    criterion="On a flat spectrum the energy rank is always within 10% of r*, and the numerical rank is not.",
+)
+def energy_rank_is_robust(lab: Lab) -> Finding:
+    rows: Measurements = [
         {
             "true_rank": r["true_rank"],
             "noise": r["task.noise"],
@@ -223,89 +257,55 @@ def _energy_rank(lab: Lab) -> Finding:
     )
 
 
-_claim = partial(Claim, paper="entropic_bound", source=PAPER)
-_SOLVED = "Every run at or above the true rank has a relative excess risk under 1e-3."
-_RECOVERED = "With scarce data, every small start ends at a 99% rank of r*, and no large one does."
+def _rows(lab: Lab, preset: str, model: str | None = None) -> Measurements:
+    sweep = lab.sweep(preset)
+    return [
+        row
+        | {
+            "true_rank": run.settings["task.true_rank"],
+            "init_scale": run.settings["model.init_scale"],
+        }
+        for row, run in zip(sweep.rows(), sweep.runs, strict=True)
+        if model in (None, row["model"])
+    ]
 
-CLAIMS = [
-    _claim(
-        name="surrogate_deficiency",
-        statement="Under the true rank, the surrogate keeps the tail energy as excess risk.",
-        criterion="Every run under the true rank is within 2% of the tail floor.",
-        measure=_tail_floor,
-    ),
-    _claim(
-        name="surrogate_achievability",
-        statement="From the true rank up, the surrogate reaches the noise floor.",
-        criterion=_SOLVED,
-        measure=partial(_achievability, preset="surrogate", model="surrogate"),
-    ),
-    _claim(
-        name="surrogate_recovery",
-        statement="Descent from a small start gives an oversized surrogate the true rank.",
-        criterion=_RECOVERED,
-        measure=partial(_recovery, preset="surrogate_scarce"),
-    ),
-    _claim(
-        name="nuclear_norm",
-        statement="Recovery comes from a bias toward the least nuclear norm.",
-        criterion="Small starts end within 5% of the least norm that fits, and large ones over 1.5 times it.",
-        measure=_nuclear_norm,
-    ),
-    _claim(
-        name="ladder",
-        statement="The bound breaks as soon as the mixer depends on the input, and stays broken.",
-        criterion="At full rank B0 is solved, and B1 to B3 keep a relative excess over 0.1.",
-        measure=_ladder,
-    ),
-    _claim(
-        name="ladder_equivariance",
-        source=_OURS,
-        statement="B1 to B3 fail because they cannot tell positions apart.",
-        criterion="No run is more than three standard errors under the equivariant floor.",
-        measure=_equivariance,
-    ),
-    _claim(
-        name="ladder_positions",
-        source=_OURS,
-        statement="Given positions, B1 needs exactly the true rank.",
-        criterion="Every B1 run from the true rank up is solved, and none under it.",
-        measure=_positions,
-    ),
-    *(
-        claim
-        for model, name in (("linear_qk", "linear"), ("softmax", "softmax"))
-        for claim in (
-            _claim(
-                name=f"{name}_deficiency",
-                statement=f"Under its teacher's rank, a {name} student keeps an excess risk.",
-                criterion="Every run under the true rank keeps a relative excess over 0.1.",
-                measure=partial(_deficiency, model=model),
-            ),
-            _claim(
-                name=f"{name}_achievability",
-                statement=f"From its teacher's rank up, a {name} student reaches the noise floor.",
-                criterion=_SOLVED,
-                measure=partial(_achievability, preset="teachers", model=model),
-            ),
-            _claim(
-                name=f"{name}_recovery",
-                statement=f"Descent from a small start gives an oversized {name} student the true rank.",
-                criterion=_RECOVERED,
-                measure=partial(_recovery, preset=f"{name}_scarce"),
-            ),
-        )
-    ),
-    _claim(
-        name="softmax_shrinks_excess",
-        statement="Softmax leaves less excess risk than linear attention at too small a rank.",
-        criterion="The median relative excess is lower for softmax at every rank under the true one.",
-        measure=_softmax_shrinks,
-    ),
-    _claim(
-        name="energy_rank_is_robust",
-        statement="On trained softmax students the energy rank is robust, and the numerical rank is not.",
-        criterion="On a flat spectrum the energy rank is always within 10% of r*, and the numerical rank is not.",
-        measure=_energy_rank,
-    ),
-]
+
+def _risks(rows: Iterable[dict[str, Any]]) -> list[float]:
+    return [row[_RISK] for row in rows]
+
+
+def _by_rank(title: str) -> Figure:
+    return Figure(title=title, x="rank", y=_RISK, series="model")
+
+
+def _achievability(lab: Lab, preset: str, model: str) -> Finding:
+    rows = _rows(lab, preset, model)
+    enough = [row for row in rows if row["rank"] >= row["true_rank"]]
+    return Finding(
+        measured=f"{len(enough)} runs from the true rank up reach {span(_risks(enough))}.",
+        verdict=holds_if(all(row["solved"] for row in enough)),
+        rows=rows,
+        figure=_by_rank("The true rank reaches the noise floor"),
+    )
+
+
+def _recovery(lab: Lab, preset: str) -> Finding:
+    rows = _rows(lab, preset)
+    small = [row["rank_99"] for row in rows if row["init_scale"] <= _SMALL_INIT]
+    large = [row["rank_99"] for row in rows if row["init_scale"] > _SMALL_INIT]
+    true_rank = rows[0]["true_rank"]
+    return Finding(
+        measured=f"With true rank {true_rank} and scarce data, the 99% rank ends at {span(small)} "
+        f"from a small initialisation ({len(small)} runs) and at {span(large)} from a large one ({len(large)}).",
+        verdict=holds_if(set(small) == {true_rank} and min(large) > true_rank),
+        rows=rows,
+        figure=Figure(
+            title="A small initialisation recovers the rank", x="init_scale", y="rank_99"
+        ),
+    )
+
+
+def _ladder_rows(lab: Lab) -> Measurements:
+    rungs = ("surrogate", "linear_qk", "softmax", "block")
+    rows = sorted(_rows(lab, "ladder"), key=lambda row: rungs.index(row["model"]))
+    return [row | {"rung": f"B{rungs.index(row['model'])} {row['model']}"} for row in rows]

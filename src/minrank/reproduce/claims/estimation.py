@@ -1,7 +1,8 @@
 """The Entropic Bound's claims about the rank from data alone, and its open problem."""
 
 import statistics
-from functools import cache, partial
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,17 +10,114 @@ import torch
 from minrank.launch.plan import plan_task
 from minrank.prediction.api import estimate
 from minrank.render.charts import Figure
-from minrank.reproduce.claims import Claim, Finding, Lab, holds_if, span
+from minrank.reproduce.claims import (
+    Claims,
+    Finding,
+    Lab,
+    Measurements,
+    holds_if,
+    span,
+)
 from minrank.reproduce.claims.capacity import PAPER
+from minrank.theory.spectra import RANK_MEASURES
 
 _TRUE_RANKS = (1, 2, 4, 8, 12, 16)
 _SEEDS = 3
-_MEASURES = ("numerical_rank", "energy_rank", "rank_99")
+_EXACT = "The rank test gives the true rank for at least 95% of the teachers."
 
-Rows = list[dict[str, Any]]
+CLAIMS = Claims("entropic_bound", PAPER)
 
 
-def _estimates(lab: Lab, mixer: str, spectrum: str, known: bool = False) -> Rows:
+@CLAIMS.add(
+    statement="The rank of linear attention can be read from the data when V is known.",
+    criterion=_EXACT,
+)
+def linear_prediction(lab: Lab) -> Finding:
+    return _linear(lab, known=True)
+
+
+@CLAIMS.add(statement="With enough data, that holds when V is unknown too.", criterion=_EXACT)
+def linear_prediction_unknown_v(lab: Lab) -> Finding:
+    return _linear(lab, known=False)
+
+
+@CLAIMS.add(
+    statement="On softmax data, the numerical rank of a fitted linear kernel saturates.",
+    criterion="Its median is above 16 for every true rank, and varies by less than half.",
+)
+def numerical_rank_saturates(lab: Lab) -> Finding:
+    rows = _estimates(lab, "softmax", "flat")
+    found = [_median(rows, "numerical_rank", rank) for rank in _TRUE_RANKS]
+    return Finding(
+        measured=f"For true ranks {span(_TRUE_RANKS)}, the median numerical rank is {span(found)}.",
+        verdict=holds_if(min(found) > max(_TRUE_RANKS) and max(found) < 1.5 * min(found)),
+        rows=_long(rows, "true_rank", "numerical_rank"),
+        figure=_figure("The numerical rank saturates on softmax"),
+    )
+
+
+@CLAIMS.add(
+    statement="On softmax data, the energy rank is too high for small r* and too low for large.",
+    criterion="The energy rank or the 99% rank is half a rank too high at 1 and too low at 16.",
+)
+def energy_rank_is_biased(lab: Lab) -> Finding:
+    rows = _estimates(lab, "softmax", "flat")
+    low, high = min(_TRUE_RANKS), max(_TRUE_RANKS)
+    ends = {
+        name: (_median(rows, name, low), _median(rows, name, high))
+        for name in ("energy_rank", "rank_99")
+    }
+    return Finding(
+        measured=f"At true ranks {low} and {high}, "
+        + " and ".join(f"the median {k} is {a:.3g} and {b:.3g}" for k, (a, b) in ends.items())
+        + ".",
+        verdict=holds_if(any(a >= low + 0.5 and b <= high - 0.5 for a, b in ends.values())),
+        rows=_long(rows, "true_rank", "energy_rank", "rank_99"),
+        figure=_figure("Energy measures on softmax"),
+    )
+
+
+@CLAIMS.add(
+    statement="For linear teachers, the realised mixer's energy rank saturates.",
+    criterion="At true rank 16 it is under 8, and under 1.5 times its value at true rank 8.",
+)
+def mixer_rank_saturates(lab: Lab) -> Finding:
+    rows = _estimates(lab, "linear_qk", "flat")
+    half, full = (_median(rows, "mixer_energy_rank", rank) for rank in (8, 16))
+    return Finding(
+        measured=f"From true rank 8 to 16, the mixer's energy rank goes from {half:.3g} to {full:.3g}.",
+        verdict=holds_if(full < 8 and full < 1.5 * half),
+        rows=_long(rows, "true_rank", "mixer_energy_rank"),
+        figure=_figure("The realised mixer of linear teachers"),
+    )
+
+
+@CLAIMS.add(
+    statement="For softmax teachers of large rank, the realised mixer's energy rank helps.",
+    criterion="At true rank 16 it is nearer the truth than the fitted kernel's energy rank.",
+)
+def mixer_rank_helps(lab: Lab) -> Finding:
+    rows = _estimates(lab, "softmax", "flat")
+    mixer, kernel = (_median(rows, name, 16) for name in ("mixer_energy_rank", "energy_rank"))
+    return Finding(
+        measured=f"At true rank 16, the mixer's energy rank is {mixer:.3g} and the kernel's {kernel:.3g}.",
+        verdict=holds_if(abs(mixer - 16) < abs(kernel - 16)),
+        rows=_long(rows, "true_rank", "mixer_energy_rank", "energy_rank"),
+        figure=_figure("The realised mixer of softmax teachers"),
+    )
+
+
+@CLAIMS.add(
+    source="minrank, on the paper's open problem",
+    statement="A Gauss-Newton fit and a rank test find the rank of softmax data, with V unknown.",
+    criterion=_EXACT,
+)
+def softmax_prediction(lab: Lab) -> Finding:
+    rows, names = _estimates(lab, "softmax", "decay"), ("rank_test", "closed_form", *RANK_MEASURES)
+    return _exactness(rows, names, names, "Softmax teachers with decaying spectra")
+
+
+def _estimates(lab: Lab, mixer: str, spectrum: str, known: bool = False) -> Measurements:
     """Return a row for each teacher, with every estimate of its rank."""
     points = lab.points(
         "estimation",
@@ -43,13 +141,13 @@ def _estimate(point: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
     teacher = {name: settings[f"task.{name}"] for name in ("true_rank", "seed", "mixer")}
     return (
         teacher
-        | dict.fromkeys((*_MEASURES, "mixer_energy_rank"))
+        | dict.fromkeys((*RANK_MEASURES, "mixer_energy_rank"))
         | found.baselines
         | {"rank_test": found.predicted_rank}
     )
 
 
-def _long(rows: Rows, *names: str) -> Rows:
+def _long(rows: Measurements, *names: str) -> Measurements:
     return [
         {"true_rank": r["true_rank"], "seed": r["seed"], "estimator": name, "estimate": r.get(name)}
         for name in names
@@ -61,131 +159,25 @@ def _figure(title: str) -> Figure:
     return Figure(title=title, x="true_rank", y="estimate", series="estimator")
 
 
-def _exact(rows: Rows, name: str) -> int:
-    return sum(round(row.get(name) or 0) == row["true_rank"] for row in rows)
+def _exactness(
+    rows: Measurements, counted: Sequence[str], drawn: Sequence[str], title: str
+) -> Finding:
+    exact = {name: sum(round(r.get(name) or 0) == r["true_rank"] for r in rows) for name in counted}
+    return Finding(
+        measured=f"Exact of {len(rows)}: " + ", ".join(f"{k} {v}" for k, v in exact.items()) + ".",
+        verdict=holds_if(exact["rank_test"] >= 0.95 * len(rows)),
+        rows=_long(rows, *drawn),
+        figure=_figure(title),
+    )
 
 
-def _median(rows: Rows, name: str, true_rank: int) -> float:
+def _median(rows: Measurements, name: str, true_rank: int) -> float:
     return float(statistics.median(row[name] or 0 for row in rows if row["true_rank"] == true_rank))
 
 
 def _linear(lab: Lab, known: bool) -> Finding:
     rows = _estimates(lab, "linear_qk", "flat", known)
-    exact = {name: _exact(rows, name) for name in ("rank_test", *_MEASURES)}
-    return Finding(
-        measured=f"Exact of {len(rows)}: " + ", ".join(f"{k} {v}" for k, v in exact.items()) + ".",
-        verdict=holds_if(exact["rank_test"] >= 0.95 * len(rows)),
-        rows=_long(rows, "true_rank", "rank_test", "energy_rank"),
-        figure=_figure(f"Linear teachers, V {'known' if known else 'unknown'}"),
+    title = f"Linear teachers, V {'known' if known else 'unknown'}"
+    return _exactness(
+        rows, ("rank_test", *RANK_MEASURES), ("true_rank", "rank_test", "energy_rank"), title
     )
-
-
-def _saturation(lab: Lab) -> Finding:
-    rows = _estimates(lab, "softmax", "flat")
-    found = [_median(rows, "numerical_rank", rank) for rank in _TRUE_RANKS]
-    return Finding(
-        measured=f"For true ranks {span(_TRUE_RANKS)}, the median numerical rank is {span(found)}.",
-        verdict=holds_if(min(found) > max(_TRUE_RANKS) and max(found) < 1.5 * min(found)),
-        rows=_long(rows, "true_rank", "numerical_rank"),
-        figure=_figure("The numerical rank saturates on softmax"),
-    )
-
-
-def _bias(lab: Lab) -> Finding:
-    rows = _estimates(lab, "softmax", "flat")
-    low, high = min(_TRUE_RANKS), max(_TRUE_RANKS)
-    ends = {
-        name: (_median(rows, name, low), _median(rows, name, high))
-        for name in ("energy_rank", "rank_99")
-    }
-    return Finding(
-        measured=f"At true ranks {low} and {high}, "
-        + " and ".join(f"the median {k} is {a:.3g} and {b:.3g}" for k, (a, b) in ends.items())
-        + ".",
-        verdict=holds_if(any(a >= low + 0.5 and b <= high - 0.5 for a, b in ends.values())),
-        rows=_long(rows, "true_rank", "energy_rank", "rank_99"),
-        figure=_figure("Energy measures on softmax"),
-    )
-
-
-def _mixer_saturates(lab: Lab) -> Finding:
-    rows = _estimates(lab, "linear_qk", "flat")
-    half, full = (_median(rows, "mixer_energy_rank", rank) for rank in (8, 16))
-    return Finding(
-        measured=f"From true rank 8 to 16, the mixer's energy rank goes from {half:.3g} to {full:.3g}.",
-        verdict=holds_if(full < 8 and full < 1.5 * half),
-        rows=_long(rows, "true_rank", "mixer_energy_rank"),
-        figure=_figure("The realised mixer of linear teachers"),
-    )
-
-
-def _mixer_helps(lab: Lab) -> Finding:
-    rows = _estimates(lab, "softmax", "flat")
-    mixer, kernel = (_median(rows, name, 16) for name in ("mixer_energy_rank", "energy_rank"))
-    return Finding(
-        measured=f"At true rank 16, the mixer's energy rank is {mixer:.3g} and the kernel's {kernel:.3g}.",
-        verdict=holds_if(abs(mixer - 16) < abs(kernel - 16)),
-        rows=_long(rows, "true_rank", "mixer_energy_rank", "energy_rank"),
-        figure=_figure("The realised mixer of softmax teachers"),
-    )
-
-
-def _rank_test(lab: Lab) -> Finding:
-    rows = _estimates(lab, "softmax", "decay")
-    exact = {name: _exact(rows, name) for name in ("rank_test", "closed_form", *_MEASURES)}
-    return Finding(
-        measured=f"Exact of {len(rows)}: " + ", ".join(f"{k} {v}" for k, v in exact.items()) + ".",
-        verdict=holds_if(exact["rank_test"] >= 0.95 * len(rows)),
-        rows=_long(rows, *exact),
-        figure=_figure("Softmax teachers with decaying spectra"),
-    )
-
-
-_claim = partial(Claim, paper="entropic_bound", source=PAPER)
-_EXACT = "The rank test gives the true rank for at least 95% of the teachers."
-
-CLAIMS = [
-    _claim(
-        name="linear_prediction",
-        statement="The rank of linear attention can be read from the data when V is known.",
-        criterion=_EXACT,
-        measure=partial(_linear, known=True),
-    ),
-    _claim(
-        name="linear_prediction_unknown_v",
-        statement="With enough data, that holds when V is unknown too.",
-        criterion=_EXACT,
-        measure=partial(_linear, known=False),
-    ),
-    _claim(
-        name="numerical_rank_saturates",
-        statement="On softmax data, the numerical rank of a fitted linear kernel saturates.",
-        criterion="Its median is above 16 for every true rank, and varies by less than half.",
-        measure=_saturation,
-    ),
-    _claim(
-        name="energy_rank_is_biased",
-        statement="On softmax data, the energy rank is too high for small r* and too low for large.",
-        criterion="The energy rank or the 99% rank is half a rank too high at 1 and too low at 16.",
-        measure=_bias,
-    ),
-    _claim(
-        name="mixer_rank_saturates",
-        statement="For linear teachers, the realised mixer's energy rank saturates.",
-        criterion="At true rank 16 it is under 8, and under 1.5 times its value at true rank 8.",
-        measure=_mixer_saturates,
-    ),
-    _claim(
-        name="mixer_rank_helps",
-        statement="For softmax teachers of large rank, the realised mixer's energy rank helps.",
-        criterion="At true rank 16 it is nearer the truth than the fitted kernel's energy rank.",
-        measure=_mixer_helps,
-    ),
-    _claim(
-        name="softmax_prediction",
-        source="minrank, on the paper's open problem",
-        statement="A Gauss-Newton fit and a rank test find the rank of softmax data, with V unknown.",
-        criterion=_EXACT,
-        measure=_rank_test,
-    ),
-]

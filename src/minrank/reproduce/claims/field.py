@@ -5,12 +5,17 @@ For the mixers, the sizes, the settings and the criteria are ours.
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import partial
 from statistics import mean, median
 from typing import Any
 
 from minrank.render.charts import Figure
-from minrank.reproduce.claims import Claim, Finding, Lab, holds_if, span
+from minrank.reproduce.claims import (
+    Claims,
+    Finding,
+    Lab,
+    holds_if,
+    span,
+)
 from minrank.store.run import Run
 from minrank.theory.witness import witness_proof
 
@@ -25,33 +30,57 @@ _PUBLISHED = {
 
 _DELTA_RULES = ("deltanet", "gated_deltanet", "kda")
 
+CLAIMS = Claims("field")
 
-def _retrieval(lab: Lab, features: str) -> Finding:
-    published = _PUBLISHED[features]
-    runs = lab.sweep(f"retrieval_{features}").rows()
-    losses = {keys: [r["loss"] for r in runs if r["task.num_keys"] == keys] for keys in published}
-    rows = [
-        {"keys": run["task.num_keys"], "seed": run["seed"], "series": series, "loss": loss}
-        for run in runs
-        for series, loss in (
-            ("trained", run["loss"]),
-            ("published", published[run["task.num_keys"]]),
-            ("proved floor", run["proven_limit"]),
-        )
-    ]
-    near = all(abs(loss - published[keys]) <= 0.02 for keys in published for loss in losses[keys])
-    return Finding(
-        measured="; ".join(f"{k} keys: {span(losses[k])} against {published[k]}" for k in published)
-        + ".",
-        verdict=holds_if(near),
-        rows=rows,
-        figure=Figure(
-            title=f"Retrieval with {features} features", x="keys", y="loss", series="series"
-        ),
+
+def _add_retrieval_claim(features: str) -> None:
+    @CLAIMS.add(
+        name=f"retrieval_{features}",
+        source=_SCHLAG,
+        statement=f"With {features} features, errors appear once keys outnumber the features.",
+        criterion="Every run is within 0.02 of the published loss. One under its floor fails the sweep.",
     )
+    def retrieval(lab: Lab) -> Finding:
+        published = _PUBLISHED[features]
+        runs = lab.sweep(f"retrieval_{features}").rows()
+        losses = {
+            keys: [r["loss"] for r in runs if r["task.num_keys"] == keys] for keys in published
+        }
+        rows = [
+            {"keys": run["task.num_keys"], "seed": run["seed"], "series": series, "loss": loss}
+            for run in runs
+            for series, loss in (
+                ("trained", run["loss"]),
+                ("published", published[run["task.num_keys"]]),
+                ("proved floor", run["proven_limit"]),
+            )
+        ]
+        near = all(
+            abs(loss - published[keys]) <= 0.02 for keys in published for loss in losses[keys]
+        )
+        return Finding(
+            measured="; ".join(
+                f"{k} keys: {span(losses[k])} against {published[k]}" for k in published
+            )
+            + ".",
+            verdict=holds_if(near),
+            rows=rows,
+            figure=Figure(
+                title=f"Retrieval with {features} features", x="keys", y="loss", series="series"
+            ),
+        )
 
 
-def _mqar(lab: Lab) -> Finding:
+_add_retrieval_claim("elu")
+_add_retrieval_claim("dpfp")
+
+
+@CLAIMS.add(
+    source="Arora et al., Zoology, 2023",
+    statement="Softmax attention solves associative recall where linear attention of its size does not.",
+    criterion="Every softmax run has an accuracy of 0.99, and no run with elu features does.",
+)
+def mqar(lab: Lab) -> Finding:
     rows = lab.sweep("mqar").rows()
     dense, kernel = (
         [r["accuracy"] for r in rows if r["model"] == m] for m in ("softmax", "kernel")
@@ -64,7 +93,12 @@ def _mqar(lab: Lab) -> Finding:
     )
 
 
-def _neighbour(lab: Lab) -> Finding:
+@CLAIMS.add(
+    source="Amsel, Yehudai and Bruna, arXiv 2407.16153",
+    statement="One full-rank head finds the farthest point, and a head of lower rank cannot.",
+    criterion="At 16 dimensions, the error is under 0.05 at full rank and five times that one rank below.",
+)
+def neighbour(lab: Lab) -> Finding:
     rows = lab.sweep("neighbour").rows()
     top = max(row["rank"] for row in rows)
     full, below = ([r["loss"] for r in rows if r["rank"] == rank] for rank in (top, top - 1))
@@ -76,7 +110,15 @@ def _neighbour(lab: Lab) -> Finding:
     )
 
 
-def _parity(lab: Lab) -> Finding:
+@CLAIMS.add(
+    source="Grazzi et al., arXiv 2411.12537",
+    statement="DeltaNet keeps track of parity past its training length only with negative eigenvalues.",
+    criterion=(
+        "Trained at length 16, at least 4 seeds of 5 have an accuracy of 0.99 at length 64 "
+        "with them, and none without."
+    ),
+)
+def parity(lab: Lab) -> Finding:
     sweep, key = lab.sweep("parity"), "model.negative_eigenvalues"
     by_value = _grouped(sweep.runs, key)
     without, reflecting = by_value[False], by_value[True]
@@ -90,7 +132,15 @@ def _parity(lab: Lab) -> Finding:
     )
 
 
-def _two_writes(lab: Lab) -> Finding:
+@CLAIMS.add(
+    source="Siems et al., DeltaProduct, arXiv 2502.10297",
+    statement="One DeltaNet layer needs two writes for each token to keep track of S3.",
+    criterion=(
+        "Trained at length 16 with negative eigenvalues, some seed of 3 has an accuracy of 0.99 "
+        "at length 64 with two writes, and none with one."
+    ),
+)
+def two_writes(lab: Lab) -> Finding:
     sweep = lab.sweep("s3")
     by_writes = _grouped(sweep.runs, "model.writes")
     one, two = by_writes[1], by_writes[2]
@@ -102,7 +152,15 @@ def _two_writes(lab: Lab) -> Finding:
     )
 
 
-def _delta_rule(lab: Lab) -> Finding:
+@CLAIMS.add(
+    source="the figure of recall against state size in Zoology's README",
+    statement="The delta rule recalls more than additive mixers do with as large a state.",
+    criterion=(
+        "On MQAR, over three seeds at each mixer's best rate, every delta rule has a higher median "
+        "accuracy than every additive mixer. All have the same convolution and state size."
+    ),
+)
+def delta_rule(lab: Lab) -> Finding:
     runs = lab.sweep("delta_rule").runs
     tuned = {name: _at_best_rate(own) for name, own in _grouped(runs, "model").items()}
     medians = {name: median(map(_accuracy, own)) for name, own in tuned.items()}
@@ -123,7 +181,16 @@ def _delta_rule(lab: Lab) -> Finding:
     )
 
 
-def _escape(lab: Lab) -> Finding:
+@CLAIMS.add(
+    paper="three_token",
+    source="this project; the paper leaves it open",
+    statement="One head of a recurrent mixer solves the witness under the proved bound.",
+    criterion=(
+        "With no convolution or feed-forward layer, some run solves the causal witness at a rank "
+        "under the bound. Otherwise the result is inconclusive."
+    ),
+)
+def escape_recurrent(lab: Lab) -> Finding:
     runs, lower = lab.sweep("witness_recurrent").runs, witness_proof(24, 3).rank()
     outcomes = []
     for name, own in _grouped(runs, "model").items():
@@ -147,6 +214,7 @@ def _escape(lab: Lab) -> Finding:
 
 
 def _grouped(runs: Iterable[Run], key: str) -> dict[Any, list[Run]]:
+    """Group runs by a setting, from its smallest value up."""
     groups = defaultdict(list)
     for run in runs:
         groups[run.settings[key]].append(run)
@@ -182,78 +250,3 @@ def _row(run: Run, metric: str) -> dict[str, Any]:
         "seed": run.seed,
         metric: run.metrics.get(metric),
     }
-
-
-CLAIMS = [
-    *(
-        Claim(
-            name=f"retrieval_{features}",
-            paper="field",
-            source=_SCHLAG,
-            statement=f"With {features} features, errors appear once keys outnumber the features.",
-            criterion="Every run is within 0.02 of the published loss. One under its floor fails the sweep.",
-            measure=partial(_retrieval, features=features),
-        )
-        for features in _PUBLISHED
-    ),
-    Claim(
-        name="mqar",
-        paper="field",
-        source="Arora et al., Zoology, 2023",
-        statement="Softmax attention solves associative recall where linear attention of its size does not.",
-        criterion="Every softmax run has an accuracy of 0.99, and no run with elu features does.",
-        measure=_mqar,
-    ),
-    Claim(
-        name="neighbour",
-        paper="field",
-        source="Amsel, Yehudai and Bruna, arXiv 2407.16153",
-        statement="One full-rank head finds the farthest point, and a head of lower rank cannot.",
-        criterion="At 16 dimensions, the error is under 0.05 at full rank and five times that one rank below.",
-        measure=_neighbour,
-    ),
-    Claim(
-        name="parity",
-        paper="field",
-        source="Grazzi et al., arXiv 2411.12537",
-        statement="DeltaNet keeps track of parity past its training length only with negative eigenvalues.",
-        criterion=(
-            "Trained at length 16, at least 4 seeds of 5 have an accuracy of 0.99 at length 64 "
-            "with them, and none without."
-        ),
-        measure=_parity,
-    ),
-    Claim(
-        name="two_writes",
-        paper="field",
-        source="Siems et al., DeltaProduct, arXiv 2502.10297",
-        statement="One DeltaNet layer needs two writes for each token to keep track of S3.",
-        criterion=(
-            "Trained at length 16 with negative eigenvalues, some seed of 3 has an accuracy of 0.99 "
-            "at length 64 with two writes, and none with one."
-        ),
-        measure=_two_writes,
-    ),
-    Claim(
-        name="delta_rule",
-        paper="field",
-        source="the figure of recall against state size in Zoology's README",
-        statement="The delta rule recalls more than additive mixers do with as large a state.",
-        criterion=(
-            "On MQAR, over three seeds at each mixer's best rate, every delta rule has a higher median "
-            "accuracy than every additive mixer. All have the same convolution and state size."
-        ),
-        measure=_delta_rule,
-    ),
-    Claim(
-        name="escape_recurrent",
-        paper="three_token",
-        source="this project; the paper leaves it open",
-        statement="One head of a recurrent mixer solves the witness under the proved bound.",
-        criterion=(
-            "With no convolution or feed-forward layer, some run solves the causal witness at a rank "
-            "under the bound. Otherwise the result is inconclusive."
-        ),
-        measure=_escape,
-    ),
-]

@@ -4,23 +4,28 @@ We have a summary of the paper. The families, the settings and the criteria are 
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
 
 from minrank.models.constructions import temperature
 from minrank.render.charts import Figure
-from minrank.reproduce.claims import Claim, Finding, Lab, holds_if
+from minrank.reproduce.claims import Claims, Finding, Lab, Measurements, holds_if
 from minrank.store.run import Run
 from minrank.sweeps.record import Sweep
 from minrank.theory.certificates import best_code, constructed_rank, counted_code
 from minrank.theory.rounding import Ceiling, Floor
 from minrank.theory.witness import witness_proof
 
-_PAPER = "Opazo, arXiv 2608.11427"
-_OURS = "this project; the paper leaves it open"
+CLAIMS = Claims("three_token", "Opazo, arXiv 2608.11427")
 
 
+@CLAIMS.add(
+    statement="One feature solves Min-IP at length 2, and a third token forces more.",
+    criterion=(
+        "Rank 1 solves length 2, constructed and trained. At length 3 it does not train to a "
+        "solution, and the proved bound is above 1 at 12, 24 and 32 bits."
+    ),
+)
 def length_jump(lab: Lab) -> Finding:
     sizes = (4, 12, 24, 32)
     built = lab.sweep("constructed_kernel", "seq_len=2", "rank=1", "bits=4,7").runs
@@ -49,6 +54,10 @@ def length_jump(lab: Lab) -> Finding:
     )
 
 
+@CLAIMS.add(
+    statement="Dense softmax attention solves Min-IP at a temperature that does not depend on bits.",
+    criterion="With one beta, the constructed head's largest error is at most 1/4 from 4 to 128 bits.",
+)
 def dense_temperature(lab: Lab) -> Finding:
     runs = lab.sweep("constructed_softmax", "bits=4,8,16,32,64,128").runs
     error = max(_error(run) for run in runs)
@@ -63,6 +72,13 @@ def dense_temperature(lab: Lab) -> Finding:
     )
 
 
+@CLAIMS.add(
+    statement="On a finite witness, ranks under a proved bound of 8 or more fail, and rank 32 is exact.",
+    criterion=(
+        "The bound is at least 8, no run is under its error floor, the searched head is exact, and "
+        "rank 32 trains to a solution in at least 4 seeds of 5."
+    ),
+)
 def witness_transition(lab: Lab) -> Finding:
     plain, placed = lab.sweep("witness"), lab.sweep("witness_positions")
     (verdict,), (built,) = plain.verdicts, lab.sweep("constructed_witness").runs
@@ -88,6 +104,13 @@ def witness_transition(lab: Lab) -> Finding:
     )
 
 
+@CLAIMS.add(
+    statement="On held-out pools the rank needed grows with bits, while dense attention stays exact.",
+    criterion=(
+        "The least rank whose median of three seeds is exact on 95% of sequences rises from 4 to 8 "
+        "to 12 bits, and every dense run is exact on 99.9%."
+    ),
+)
 def pool_transition(lab: Lab) -> Finding:
     kernel, dense = lab.sweep("min_ip_pools"), lab.sweep("min_ip_dense")
     needed = _needed_on_pools(kernel)
@@ -113,6 +136,14 @@ def pool_transition(lab: Lab) -> Finding:
     )
 
 
+@CLAIMS.add(
+    source="this project",
+    statement="At length 3, a head with far fewer than 2^bits features solves all inputs.",
+    criterion=(
+        "From 4 to 32 bits the exactly checked rank lies between the proved bound and 2^bits, and "
+        "as weights the head is exact at 5 and 8 bits."
+    ),
+)
 def polynomial_head(lab: Lab) -> Finding:
     sizes = (4, 8, 12, 16, 24, 32)
     proved = {m: best_code(m, 3, seed=lab.seed).proof.rank() for m in sizes}
@@ -150,6 +181,13 @@ def polynomial_head(lab: Lab) -> Finding:
     )
 
 
+@CLAIMS.add(
+    statement="At length 3 the rank needed grows exponentially with bits.",
+    criterion=(
+        "From 64 to 2048 bits, the slopes of log2(bound) are positive and within 20% of the "
+        "largest."
+    ),
+)
 def exponential_in_bits(lab: Lab) -> Finding:
     sizes = (64, 128, 256, 512, 1024, 2048)
     logs = {m: Floor(math.log2(counted_code(m, 3).proof.rank())) for m in sizes}
@@ -166,6 +204,13 @@ def exponential_in_bits(lab: Lab) -> Finding:
     )
 
 
+@CLAIMS.add(
+    statement="As sequences lengthen, the rank needed tends toward 2^bits.",
+    criterion=(
+        "At 1024 bits, log2(bound) / bits rises with each length up to 2^256, passes 3/4, and "
+        "never passes 1."
+    ),
+)
 def exponent_with_length(lab: Lab) -> Finding:
     # The claim is about a limit that is approached in log(length), so lengths are powers of 2.
     powers, bits = (2, 4, 8, 16, 32, 64, 128, 256), 1024
@@ -181,6 +226,13 @@ def exponent_with_length(lab: Lab) -> Finding:
     )
 
 
+@CLAIMS.add(
+    statement="A sketch model of any depth needs q log2(s + 1) bits to answer q queries of s + 1 values.",
+    criterion=(
+        "No run exceeds 2^B / (s + 1)^q, which is under 1 in at least three settings, and a "
+        "trained run and the construction are exact."
+    ),
+)
 def transcript_bound(lab: Lab) -> Finding:
     sweeps = lab.sweep("transcript"), lab.sweep("transcript_deep")
     runs, (built,) = sweeps[0].runs + sweeps[1].runs, lab.sweep("constructed_sketch").runs
@@ -210,8 +262,17 @@ def transcript_bound(lab: Lab) -> Finding:
     )
 
 
-def _escape(name: str, preset: str, what: str) -> Claim:
-    def measure(lab: Lab) -> Finding:
+def _add_escape_claim(name: str, preset: str, what: str) -> None:
+    @CLAIMS.add(
+        name=name,
+        source="this project; the paper leaves it open",
+        statement=f"With {what}, attention solves the witness under the proved bound.",
+        criterion=(
+            "Some run solves it with fewer features, over all heads, than the bound. "
+            "Otherwise the result is inconclusive."
+        ),
+    )
+    def escape(lab: Lab) -> Finding:
         sweep, lower = lab.sweep(preset), witness_proof(24, 3).rank()
         escaped = any(run.solved and _features(run) < lower for run in sweep.runs)
         return Finding(
@@ -231,17 +292,10 @@ def _escape(name: str, preset: str, what: str) -> Claim:
             ),
         )
 
-    return Claim(
-        name=name,
-        paper="three_token",
-        source=_OURS,
-        statement=f"With {what}, attention solves the witness under the proved bound.",
-        criterion=(
-            "Some run solves it with fewer features, over all heads, than the bound. "
-            "Otherwise the result is inconclusive."
-        ),
-        measure=measure,
-    )
+
+_add_escape_claim("escape_signed", "witness_signed", "a signed kernel")
+_add_escape_claim("escape_heads", "witness_heads", "two heads")
+_add_escape_claim("escape_readout", "witness_mlp", "a nonlinear readout")
 
 
 def _needed_on_pools(sweep: Sweep) -> dict[int, float]:
@@ -264,7 +318,7 @@ def _outcomes(sweep: Sweep) -> Iterable[str]:
             yield f"{name}{rank}, solved in {row.solved} of {row.runs} seeds{best}"
 
 
-def _errors(series: str, runs: Iterable[Run]) -> list[dict[str, Any]]:
+def _errors(series: str, runs: Iterable[Run]) -> Measurements:
     return [
         {"rank": _features(r), "seed": r.seed, "max_error": r.metrics.get("max_error")}
         | {"series": series}
@@ -272,7 +326,7 @@ def _errors(series: str, runs: Iterable[Run]) -> list[dict[str, Any]]:
     ]
 
 
-def _floors(ranks: Iterable[int]) -> list[dict[str, Any]]:
+def _floors(ranks: Iterable[int]) -> Measurements:
     floor = witness_proof(24, 3).error_floor
     return [{"rank": r, "max_error": Floor(floor(r)), "series": "proved floor"} for r in ranks]
 
@@ -306,71 +360,3 @@ def _rising(values: Sequence[float]) -> bool:
 
 def _listed(values: Iterable[object], between: str = ", ") -> str:
     return between.join(map(str, values))
-
-
-def _claim(
-    measure: Callable[[Lab], Finding], statement: str, criterion: str, source: str = _PAPER
-) -> Claim:
-    return Claim(
-        name=measure.__name__,
-        paper="three_token",
-        source=source,
-        statement=statement,
-        criterion=criterion,
-        measure=measure,
-    )
-
-
-CLAIMS = [
-    _claim(
-        length_jump,
-        "One feature solves Min-IP at length 2, and a third token forces more.",
-        "Rank 1 solves length 2, constructed and trained. At length 3 it does not train to a "
-        "solution, and the proved bound is above 1 at 12, 24 and 32 bits.",
-    ),
-    _claim(
-        dense_temperature,
-        "Dense softmax attention solves Min-IP at a temperature that does not depend on bits.",
-        "With one beta, the constructed head's largest error is at most 1/4 from 4 to 128 bits.",
-    ),
-    _claim(
-        witness_transition,
-        "On a finite witness, ranks under a proved bound of 8 or more fail, and rank 32 is exact.",
-        "The bound is at least 8, no run is under its error floor, the searched head is exact, and "
-        "rank 32 trains to a solution in at least 4 seeds of 5.",
-    ),
-    _claim(
-        pool_transition,
-        "On held-out pools the rank needed grows with bits, while dense attention stays exact.",
-        "The least rank whose median of three seeds is exact on 95% of sequences rises from 4 to 8 "
-        "to 12 bits, and every dense run is exact on 99.9%.",
-    ),
-    _claim(
-        polynomial_head,
-        "At length 3, a head with far fewer than 2^bits features solves all inputs.",
-        "From 4 to 32 bits the exactly checked rank lies between the proved bound and 2^bits, and "
-        "as weights the head is exact at 5 and 8 bits.",
-        source="this project",
-    ),
-    _claim(
-        exponential_in_bits,
-        "At length 3 the rank needed grows exponentially with bits.",
-        "From 64 to 2048 bits, the slopes of log2(bound) are positive and within 20% of the "
-        "largest.",
-    ),
-    _claim(
-        exponent_with_length,
-        "As sequences lengthen, the rank needed tends toward 2^bits.",
-        "At 1024 bits, log2(bound) / bits rises with each length up to 2^256, passes 3/4, and "
-        "never passes 1.",
-    ),
-    _claim(
-        transcript_bound,
-        "A sketch model of any depth needs q log2(s + 1) bits to answer q queries of s + 1 values.",
-        "No run exceeds 2^B / (s + 1)^q, which is under 1 in at least three settings, and a "
-        "trained run and the construction are exact.",
-    ),
-    _escape("escape_signed", "witness_signed", "a signed kernel"),
-    _escape("escape_heads", "witness_heads", "two heads"),
-    _escape("escape_readout", "witness_mlp", "a nonlinear readout"),
-]
