@@ -9,7 +9,7 @@ from pathlib import Path
 
 from minrank.cli.main import main
 from minrank.theory.certificates import constructed_rank
-from minrank.theory.rounding import short
+from minrank.theory.rounding import abbreviated
 
 CERTIFIED = ["task=witness", *(f"bits={bits}" for bits in (24, 32, 48, 100, 4096))]
 BITS, LENGTHS = (8, 12, 16, 24, 32), (3, 4, 16)
@@ -28,8 +28,8 @@ if __name__ == "__main__":
             times = seconds("certify", argument, f"out={out}"), seconds("verify", out)
             stated = json.loads(Path(out, "certificate.json").read_text())
         print(
-            f"{argument}: proved {short(stated['lower_bound'], up=False)}, constructed "
-            f"{short(stated['upper_bound'], up=True)}; certify {times[0]:.1f} s, verify {times[1]:.1f} s"
+            f"{argument}: proved {abbreviated(stated['lower_bound'], up=False)}, constructed "
+            f"{abbreviated(stated['upper_bound'], up=True)}; certify {times[0]:.1f} s, verify {times[1]:.1f} s"
         )
     for length in LENGTHS:
         ranks = ", ".join(f"{constructed_rank(bits, length)} at {bits} bits" for bits in BITS)

@@ -18,7 +18,7 @@ from minrank.render.tables import cell
 from minrank.store.files import DamagedFile
 from minrank.store.out import OutFolder
 from minrank.theory.checker import MOST_BYTES
-from minrank.theory.rounding import Ceiling, Floor, short
+from minrank.theory.rounding import Ceiling, Floor, abbreviated
 
 
 @pytest.fixture(scope="module")
@@ -227,7 +227,7 @@ def test_certify_states_long_decimals_exactly(cli):
 def test_rounding_is_to_the_safe_side():
     rng = random.Random(0)
     for count in (10**15 - 1, *(rng.getrandbits(rng.randint(41, 900)) for _ in range(300))):
-        low, high = (Fraction(short(count, up=up).replace(",", "")) for up in (False, True))
+        low, high = (Fraction(abbreviated(count, up=up).replace(",", "")) for up in (False, True))
         assert low <= count <= high <= low * Fraction(1001, 1000)
         value = rng.random() * 10 ** rng.randint(-9, 9)
         for spec in (".3g", ".1g", "g", ".2f", ".0f", ".2e", ".1%", ">9.4g"):

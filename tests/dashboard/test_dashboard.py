@@ -54,7 +54,7 @@ def test_list_filter_and_compare(page):
 
 def test_sort_filter_and_open_a_run(page):
     page.get_by_role("link", name="lengths").click()
-    expect(page.locator(".chart").nth(1)).to_contain_text("smallest solved")
+    expect(page.locator(".chart").nth(1)).to_contain_text("smallest that is enough")
     page.get_by_label("Filter runs").fill("rank>=4 seq_len=6")
     for order in (["4", "10"], ["10", "4"]):
         page.locator("#runs").get_by_text("rank", exact=True).click()

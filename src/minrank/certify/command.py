@@ -24,18 +24,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from minrank.certify.results import CertificateResults, certificate_lines, describe_certificate
+from minrank.certify.results import CertificateResults, describe_certificate
 from minrank.config.arguments import Flags, read_keys
 from minrank.errors import MinrankError
 from minrank.limits import Seed
-from minrank.store.files import json_text
 from minrank.store.out import OutFolder, nearby, out_path
-from minrank.store.owned import write_derived
-from minrank.store.provenance import provenance
 from minrank.theory import certificates
 from minrank.theory.certificates import CANDIDATES, MOST_LISTED_BITS, MOST_WORDS, Kind
 from minrank.theory.checker import MOST_BITS
-from minrank.verdicts.wording import sentence
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,21 +61,10 @@ def main(arguments: Sequence[str]) -> int:
     keys = read_keys(flags.arguments, CertifyKeys)
     out = out_path(keys.out)
     certificate = _search(keys)
-    said = sentence(certificate_lines(certificate))
     folder = OutFolder.create(out, f"certify_{keys.task}", "certificate", ["certificate.json"])
     results = CertificateResults(folder)
     with folder.locked(print):
-        results.store(certificate | {"provenance": provenance()})
-        summary = {
-            "kind": "certificate",
-            "complete": True,
-            "sentence": said,
-            "settings": {key: value for key, value in vars(keys).items() if key != "out"},
-            "proven_lower_bound": certificate["lower_bound"],
-            "constructed_rank": certificate["upper_bound"],
-            **provenance(),
-        }
-        write_derived(folder.summary, json_text(summary))
+        results.store(certificate, {k: v for k, v in vars(keys).items() if k != "out"})
     print(describe_certificate(certificate, nearby(results.file)))
     return 0
 

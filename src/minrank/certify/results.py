@@ -11,15 +11,15 @@ import altair as alt
 
 from minrank.certify.verify import signs
 from minrank.render.charts import finish, value_axis
-from minrank.render.page import Page
 from minrank.render.results import Exhibits, Listing, Results
 from minrank.render.tables import as_table
 from minrank.render.view import Spec
 from minrank.store.files import DamagedFile, json_text
 from minrank.store.out import nearby
 from minrank.store.owned import remove_derived, write_derived
+from minrank.store.provenance import provenance
 from minrank.theory.checker import Refused, check, read_certificate
-from minrank.theory.rounding import Floor, exact, short
+from minrank.theory.rounding import Floor, abbreviated, exact
 from minrank.verdicts.wording import Line, sentence
 
 # Existence bounds reach ranks that no float holds.
@@ -33,22 +33,28 @@ _FLOORS_SHOWN = 8
 class CertificateResults(Results):
     """All that it says comes from the certificate, once the checker has accepted that."""
 
+    note = "Anyone can check it in exact arithmetic: minrank verify certificate.json"
+
     @property
     def file(self) -> Path:
         return self.folder.path / "certificate.json"
 
-    def store(self, certificate: dict[str, Any]) -> None:
+    def store(self, certificate: dict[str, Any], settings: dict[str, Any]) -> None:
         self.folder.write_manifest("certificate")
         # These would describe the certificate that is replaced.
         for derived in (self.folder.summary, self.folder.report):
             remove_derived(derived)
-        write_derived(self.file, json_text(certificate))
+        write_derived(self.file, json_text(certificate | {"provenance": provenance()}))
+        summary = {
+            "sentence": sentence(certificate_lines(certificate)),
+            "settings": settings,
+            "proven_lower_bound": certificate["lower_bound"],
+            "constructed_rank": certificate["upper_bound"],
+        }
+        self.write_summary(summary, sealed=False)
 
     def rebuild(self) -> tuple[str, bool]:
-        charts, tables = self.exhibits()
-        values = {"title": self.folder.path.name, "lines": self.lines()}
-        page = Page(__package__, "certificate.html", values | {"charts": charts, "tables": tables})
-        write_derived(self.folder.report, page.standalone())
+        write_derived(self.folder.report, self.plain_page(self.exhibits()).standalone())
         floors = list(map(dict, self._certificate["error_floors"]))
         stated = self._certificate | {"error_floors": floors}
         return describe_certificate(stated, nearby(self.file)), True
@@ -73,7 +79,7 @@ class CertificateResults(Results):
             return {}, {}
         rows = [{"rank": f["rank"], "proved_error_floor": f["error"]} for f in floors]
         stated = (certificate[key] for key in ("lower_bound", "upper_bound"))
-        chart = partial(floor_chart, floors, float(certificate["tolerance"]), *stated)
+        chart = partial(_floor_chart, floors, float(certificate["tolerance"]), *stated)
         return {"error_floors": chart}, {"error_floors": as_table(rows)}
 
     @cached_property
@@ -85,12 +91,12 @@ class CertificateResults(Results):
             raise DamagedFile.unreadable(self.file, error) from error
 
 
-def floor_chart(floors: list[dict[str, Any]], tolerance: float, lower: int, upper: int) -> Spec:
+def _floor_chart(floors: list[dict[str, Any]], tolerance: float, lower: int, upper: int) -> Spec:
     """Draw the error floors by rank, with a line at the tolerance and one at each bound."""
     level = f"tolerance {exact(tolerance)}"
     bounds = {
-        f"proved: rank >= {short(lower, up=False)}": lower,
-        f"constructed: rank {short(upper, up=True)}": upper,
+        f"proved: rank >= {abbreviated(lower, up=False)}": lower,
+        f"constructed: rank {abbreviated(upper, up=True)}": upper,
     }
     drawn = {label: rank for label, rank in bounds.items() if rank < _MOST_DRAWN}
     last = max(floors[-1]["rank"], 2, *drawn.values())
@@ -131,12 +137,12 @@ def certificate_lines(c: dict[str, Any]) -> list[Line]:
     )
     proved = (
         f"on {inputs} at bits={c['bits']} seq_len={c['seq_len']}, one nonnegative kernel head needs "
-        f"rank >= {short(c['lower_bound'], up=False)} to keep every error under "
+        f"rank >= {abbreviated(c['lower_bound'], up=False)} to keep every error under "
         f"{exact(c['tolerance'])} ({source})."
     )
     return [
         Line("Proved:", proved),
-        Line("Constructed:", f"rank {short(c['upper_bound'], up=True)} is enough.{signs(c)}"),
+        Line("Constructed:", f"rank {abbreviated(c['upper_bound'], up=True)} is enough.{signs(c)}"),
     ]
 
 
@@ -152,5 +158,5 @@ def _floor_table(c: dict[str, Any]) -> list[str]:
         return []
     powers = [rank for rank in floors if rank.bit_count() == 1]
     shown = sorted({*powers[:: -(-len(powers) // _FLOORS_SHOWN)], max(floors)})
-    rows = [f"{short(rank, up=False):>15}  {exact(floors[rank])}" for rank in shown]
+    rows = [f"{abbreviated(rank, up=False):>15}  {exact(floors[rank])}" for rank in shown]
     return [f"{'rank':>15}  proved floor on the largest error", *rows, ""]

@@ -21,10 +21,10 @@ from minrank.dashboard.lists import (
 )
 from minrank.errors import MinrankError, counted
 from minrank.render.charts import Charts
-from minrank.render.rank_charts import rank_curve
+from minrank.render.rank_charts import drawable, rank_curve
 from minrank.render.results import Exhibits, Progress, Results, State
 from minrank.render.run_charts import overlay, run_charts
-from minrank.render.tables import answers, as_table, drawable
+from minrank.render.tables import answers, as_table
 from minrank.store.files import DamagedFile
 from minrank.store.run import RunSoFar
 from minrank.verdicts.labels import Labels, describe, subject
@@ -94,7 +94,7 @@ class PaceWatcher:
         if first.steps_left == now.steps_left or now.as_of <= first.as_of:
             return None
         pace = (first.steps_left - now.steps_left) / (now.as_of - first.as_of)
-        return duration(now.steps_left / pace)
+        return _duration(now.steps_left / pace)
 
 
 class Pages:
@@ -109,27 +109,22 @@ class Pages:
 
     def results(self) -> Shown:
         found = self._narrowed(self._name)
+        values: dict[str, Any] = {"status": self._watcher.status(found), "runs": self._runs}
         charts, tables = found.exhibits()
-        values = {"status": self._watcher.status(found), "runs": self._runs}
         if self._runs.total:
             tables = tables | {"runs": runs_table(self._runs)}
-        if own := found.page():
-            template, packages = "results.html", [own.package]
-            values |= own.values | {"own_template": own.template, "swept": self._swept()}
+        if page := found.page():
+            template = "results.html"
+            values |= {"own_template": page.template, "swept": self._swept()}
         else:
-            template, packages = "other.html", []
-            values |= {
-                "title": found.folder.path.name,
-                "subtitle": found.about(),
-                "lines": found.lines(),
-                "has_report": found.folder.report.exists(),
-                "settings": [["key", "value"], *map(list, found.settings().items())],
-            }
+            template, page = "other.html", found.plain_page((charts, tables), found.about())
+            values["has_report"] = found.folder.report.exists()
+            values["settings"] = [["key", "value"], *map(list, found.settings().items())]
         return Shown(
             template=template,
-            values=values,
+            values=page.values | values,
             exhibits=(charts, tables),
-            packages=tuple(packages),
+            packages=(page.package,),
             lasting_names=found.lasting_names(),
         )
 
@@ -224,10 +219,10 @@ def _pairs(noun: str, values: dict[str, Any]) -> list[list[Any]]:
 class _SideBySide:
     """Several sweeps' verdicts, each named by the settings that set it apart."""
 
-    def __init__(self, sweeps: Mapping[str, Results]) -> None:
-        self._sweeps = sweeps
-        self._states = {name: results.state() for name, results in sweeps.items()}
-        found = [(name, *pair) for name, results in sweeps.items() for pair in results.verdicts()]
+    def __init__(self, folders: Mapping[str, Results]) -> None:
+        self._results = folders
+        self._states = {name: results.state() for name, results in folders.items()}
+        found = [(name, *pair) for name, results in folders.items() for pair in results.verdicts()]
         labels = Labels([settings for _, _, settings in found], ["trainer.start_from"])
         self._verdicts = [
             (name, verdict, describe(labels.group(settings) | verdict.settings))
@@ -238,7 +233,7 @@ class _SideBySide:
         lines = [
             f"{name} is {state}: its answers are not final."
             for name, state in self._states.items()
-            if self._is_open(name)
+            if self._is_unfinished(name)
         ]
         groups = self._by_metric().values()
         if len(groups) > 1:
@@ -256,23 +251,23 @@ class _SideBySide:
         }
         rows = []
         for name, verdict, differences in self._verdicts:
-            (answer,) = answers([verdict], is_final=not self._is_open(name))
+            (answer,) = answers([verdict], is_final=not self._is_unfinished(name))
             about = {"sweep": name, "state": self._states[name], "setting": None}
             rows.append(
                 about | {"target": verdict.target} | answer | {"setting": differences or None}
             )
-        silent = self._sweeps.keys() - {name for name, _, _ in self._verdicts}
+        silent = self._results.keys() - {name for name, _, _ in self._verdicts}
         rows += [{"sweep": name, "state": self._states[name]} for name in sorted(silent)]
         return charts, {"comparison": as_table(rows)}
 
-    def _is_open(self, name: str) -> bool:
+    def _is_unfinished(self, name: str) -> bool:
         return self._states[name] not in ("finished", "has problems")
 
     def _by_metric(self) -> dict[str, dict[str, Verdict]]:
         groups: dict[str, dict[str, Verdict]] = defaultdict(dict)
         for name, verdict, differences in self._verdicts:
             if drawable(verdict):
-                source = f"{name}, {self._states[name]}" if self._is_open(name) else name
+                source = f"{name}, {self._states[name]}" if self._is_unfinished(name) else name
                 label = f"{differences} ({source})" if differences else source
                 groups[verdict.metric][label] = verdict
         return groups
@@ -298,10 +293,10 @@ class _Overlay:
         return {"overlay": partial(overlay, self._runs, metric)}
 
 
-def duration(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     """Round a time to one unit.
 
-    >>> duration(0.2), duration(100), duration(30_000)
+    >>> _duration(0.2), _duration(100), _duration(30_000)
     ('1 second', '2 minutes', '8 hours')
     """
     for unit, size in (("day", 86_400), ("hour", 3600), ("minute", 60)):

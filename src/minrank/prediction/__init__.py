@@ -8,4 +8,4 @@ from typing import Literal
 
 Family = Literal["softmax", "linear_qk", "fixed_operator"]
 FamilyChoice = Literal["auto", Family]
-Method = Literal["gauss_newton", "closed_form", "numerical_rank", "energy_rank", "rank_99"]
+Estimator = Literal["gauss_newton", "closed_form", "numerical_rank", "energy_rank", "rank_99"]

@@ -17,7 +17,7 @@ from minrank.config.schema import check_value
 from minrank.data.arrays import Arrays, as_numbers, given_arrays, read_arrays
 from minrank.errors import MinrankError
 from minrank.limits import at_most_threads
-from minrank.prediction import Family, FamilyChoice, Method
+from minrank.prediction import Estimator, Family, FamilyChoice
 from minrank.prediction.baselines import closed_form_rank, paper_estimates
 from minrank.prediction.families import Attempt, Problem, attempt, mask_could_win
 from minrank.prediction.fits import inverse_root
@@ -31,11 +31,11 @@ _UNSUPPORTED = (
     "mask. Try `minrank find`."
 )
 
-WIDEST = 64
+_WIDEST = 64
 """The Gauss-Newton system has width^4 entries."""
 
-LONGEST = 2048
-WIDEST_OUTPUT = 4096
+_LONGEST = 2048
+_WIDEST_OUTPUT = 4096
 _FEWEST_SEQUENCES, _NUMBERS_PER_PARAMETER = 20, 3
 _NULL_VARIANCE = 1e-10
 # Without a mask and with one. Once a family fits, those that do not are given up early.
@@ -61,7 +61,7 @@ class Prediction:
     """A further direction this strong would have been found nine times in ten."""
     baselines: dict[str, float | None] = field(default_factory=dict)
     families: list[dict[str, Any]] = field(default_factory=list)
-    """Each family that was tried, the share of Y that it left, and why it was rejected."""
+    """Each family that was tried, the fraction of Y that it left, and why it was rejected."""
 
 
 def predict(
@@ -70,7 +70,7 @@ def predict(
     mixer: FamilyChoice = "auto",
     causal: bool | None = None,
     value: ArrayLike | torch.Tensor | None = None,
-    method: Method = "gauss_newton",
+    method: Estimator = "gauss_newton",
 ) -> Prediction:
     """Estimate the rank from a file, a pair (X, Y) or a task's data. It writes no files.
 
@@ -84,7 +84,7 @@ def predict(
     """
     options: dict[str, Any] = {
         "mixer": check_value("mixer", mixer, FamilyChoice),
-        "method": check_value("method", method, Method),
+        "method": check_value("method", method, Estimator),
         "causal": causal,
         "value": None if value is None else as_numbers("value", value),
     }
@@ -97,7 +97,7 @@ def predict(
     arrays = given_arrays(data)
     if "attention_mask" in arrays:
         return Prediction(sentence=_UNSUPPORTED)
-    return predict_arrays(as_numbers("X", arrays["X"]), as_numbers("Y", arrays["Y"]), **options)
+    return _predict_arrays(as_numbers("X", arrays["X"]), as_numbers("Y", arrays["Y"]), **options)
 
 
 def predict_task(
@@ -105,28 +105,24 @@ def predict_task(
 ) -> Prediction:
     """The estimator is given the task's X and Y, and whether it is causal. Nothing else."""
     signature = task.signature
-    unsupported = Prediction(sentence=_UNSUPPORTED)
     regression = signature.inputs == signature.outputs == "vectors"
     if not regression or signature.per_sequence or signature.padded:
-        return unsupported
-    check_size(signature.seq_len, signature.input_size, signature.output_size, mixer)
+        return Prediction(sentence=_UNSUPPORTED)
+    _check_size(signature.seq_len, signature.input_size, signature.output_size, mixer)
     causal = (signature.causal or None) if causal is None else causal
-    observed = task.observations()
-    return (
-        unsupported
-        if observed is None
-        else predict_arrays(*observed, mixer=mixer, causal=causal, **options)
-    )
+    if (observed := task.observations()) is None:
+        return Prediction(sentence=_UNSUPPORTED)
+    return _predict_arrays(*observed, mixer=mixer, causal=causal, **options)
 
 
-def predict_arrays(
+def _predict_arrays(
     x: Tensor,
     y: Tensor,
     *,
     mixer: FamilyChoice,
     causal: bool | None,
     value: Tensor | None = None,
-    method: Method = "gauss_newton",
+    method: Estimator = "gauss_newton",
     baselines: bool = True,
 ) -> Prediction:
     """Another `method` only replaces the number: whether any model fits is still checked first."""
@@ -163,15 +159,15 @@ def read_value(source: str, width: int) -> Tensor:
     return as_numbers(f"V in {source}", contents.arrays["V"])
 
 
-def check_size(length: int, width: int, outputs: int, mixer: FamilyChoice) -> None:
-    if width > WIDEST and mixer != "fixed_operator":
+def _check_size(length: int, width: int, outputs: int, mixer: FamilyChoice) -> None:
+    if width > _WIDEST and mixer != "fixed_operator":
         raise MinrankError(
-            f"X has width {width}, and predict takes at most {WIDEST} for attention. "
+            f"X has width {width}, and predict takes at most {_WIDEST} for attention. "
             "Use `minrank find`, or project X onto fewer dimensions."
         )
-    if length > LONGEST or max(width, outputs) > WIDEST_OUTPUT:
+    if length > _LONGEST or max(width, outputs) > _WIDEST_OUTPUT:
         raise MinrankError(
-            f"predict takes sequences up to {LONGEST} long and {WIDEST_OUTPUT} wide. "
+            f"predict takes sequences up to {_LONGEST} long and {_WIDEST_OUTPUT} wide. "
             "Use `minrank find`."
         )
 
@@ -187,7 +183,7 @@ def estimate(
     baselines: bool = False,
 ) -> Prediction:
     """With `causal` None, the data decide whether there is a mask."""
-    check_size(x.shape[1], x.shape[2], y.shape[2], mixer)
+    _check_size(x.shape[1], x.shape[2], y.shape[2], mixer)
     x, y = x.double(), y.double()
     if value is not None and (mixer == "fixed_operator" or value.shape != (x.shape[2], y.shape[2])):
         raise MinrankError(

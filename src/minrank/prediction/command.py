@@ -24,7 +24,7 @@ from pathlib import Path
 from minrank.config.arguments import Flags, read_keys, split_keys
 from minrank.config.compose import compose_points
 from minrank.errors import MinrankError
-from minrank.prediction import FamilyChoice, Method
+from minrank.prediction import Estimator, FamilyChoice
 from minrank.render import vega
 from minrank.store.out import OutFolder, nearby
 
@@ -34,7 +34,7 @@ class PredictKeys:
     mixer: FamilyChoice = "auto"
     causal: bool | None = None
     value: str | None = None
-    method: Method = "gauss_newton"
+    method: Estimator = "gauss_newton"
     out: str | None = None
 
 

@@ -27,10 +27,10 @@ _BEATEN = 1.5
 _LEAST_F_RATIO = 6.0
 _MIXERS_MEASURED = 64
 
-ROUNDING = 1e-6
-"""A residual under this share of Y's power is rounding error, which need not look like noise."""
+_ROUNDING = 1e-6
+"""A residual under this fraction of Y's power is rounding error, which need not look like noise."""
 
-LIMIT = 5.0
+_LIMIT = 5.0
 """The most standard deviations that a check may be off by."""
 
 
@@ -51,26 +51,26 @@ class Attempt:
     weighting: Float[Tensor, "e e"]
     """The fit is of Y times this, which evens out the noise."""
     unexplained: float
-    """The share of Y's variance that the fit leaves, corrected for its number of parameters."""
+    """The fraction of Y's variance that the fit leaves, corrected for its number of parameters."""
     objection: str | None
     mixer_energy_rank: float
 
     def rank_test(self) -> RankTest:
         assert self.fit.information is not None
         # Rounding error is not independent noise, so it gets a margin.
-        noise = max(self.fit.noise * (10 if self.unexplained < ROUNDING else 1), NOISE_FLOOR)
+        noise = max(self.fit.noise * (10 if self.unexplained < _ROUNDING else 1), NOISE_FLOOR)
         test = tail_test if self.family == "fixed_operator" else wald_test
         return test(self.fit.kernel, self.fit.information, noise)
 
 
 def attempt(problem: Problem, family: Family, causal: bool, rival: float) -> Attempt:
-    """`rival` is the share left by a family that already fits. Fits far above it end early."""
+    """`rival` is the fraction left by a family that already fits. Fits far above it end early."""
     x, y = problem.x, problem.y
 
     def give_up(fit: KernelFit, gain: float) -> bool:
         beaten = gain < 0.05 and fit.noise > _BEATEN * rival
-        stuck = gain < 0.002 and fit.noise > ROUNDING
-        return beaten or (stuck and (_by_chance(fit, fit.noise) or misfit(x, fit)[0] > 4 * LIMIT))
+        stuck = gain < 0.002 and fit.noise > _ROUNDING
+        return beaten or (stuck and (_by_chance(fit, fit.noise) or _misfit(x, fit)[0] > 4 * _LIMIT))
 
     weighting, start = torch.eye(y.shape[-1], dtype=y.dtype), None
     for round_number in range(_REWEIGHTINGS + 1):
@@ -88,7 +88,7 @@ def attempt(problem: Problem, family: Family, causal: bool, rival: float) -> Att
             unexplained = fit.noise
         if (
             round_number == _REWEIGHTINGS
-            or not ROUNDING <= unexplained <= _BEATEN * rival
+            or not _ROUNDING <= unexplained <= _BEATEN * rival
             or not fit.converged
             or (whitening := _noise_whitening(fit)) is None
         ):
@@ -107,7 +107,7 @@ def attempt(problem: Problem, family: Family, causal: bool, rival: float) -> Att
 
 
 def mask_could_win(problem: Problem, found: Attempt, rival: float) -> bool:
-    """Whether a mask comes near the share `rival`, with the kernel found or uniform attention."""
+    """Whether a mask comes near the fraction `rival`, with the kernel found or uniform attention."""
     if found.family == "fixed_operator":
         return False
     value = problem.value
@@ -142,12 +142,12 @@ def _by_chance(fit: KernelFit, unexplained: float) -> bool:
 def _objection(x: Tensor, fit: KernelFit, unexplained: float) -> str | None:
     if _by_chance(fit, unexplained):
         return "it explains no more of Y than chance would"
-    if unexplained > ROUNDING and (worst := misfit(x, fit))[0] > LIMIT:
+    if unexplained > _ROUNDING and (worst := _misfit(x, fit))[0] > _LIMIT:
         return f"{worst[1]} ({worst[0]:.0f} standard deviations)"
     return None if fit.converged else "the fit did not converge"
 
 
-def misfit(x: Float[Tensor, "s n d"], fit: KernelFit) -> tuple[float, str]:
+def _misfit(x: Float[Tensor, "s n d"], fit: KernelFit) -> tuple[float, str]:
     """Return the worst check, in standard deviations, and what it found."""
     return max(_checks(x, fit))
 

@@ -12,17 +12,17 @@ from torch import Tensor
 from minrank.theory.attention import MIXERS
 
 NOISE_FLOOR = 1e-8
-"""The least noise variance, as a share of Y's power, so that rounding error shows no directions."""
+"""The least noise variance, as a fraction of Y's power, so that rounding error shows no directions."""
 
 _MOST_STEPS, _MOST_HALVINGS = 60, 12
 _RIDGE, _CONVERGED = 1e-7, 0.05
 _SAMPLED_PER_PARAMETER, _SAMPLE_SETTLED = 30, 0.02
-# A step under this share of K moves the rank test's statistic by about a percent.
+# A step under this fraction of K moves the rank test's statistic by about a percent.
 _SAME_CURVATURE = 0.05
 
 _MOST_ALTERNATIONS, _POWER_STEPS = 200, 20
 
-NUMBERS_AT_ONCE = 2**22
+_NUMBERS_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +42,7 @@ class KernelFit:
 
 
 GiveUp = Callable[[KernelFit, float], bool]
-"""Given a fit and the share of the loss that its last step removed, whether to stop."""
+"""Given a fit and the fraction of the loss that its last step removed, whether to stop."""
 
 
 class AttentionFit:
@@ -334,4 +334,4 @@ def with_one(x: Tensor) -> Tensor:
 
 def chunk_size(length: int, width: int) -> int:
     """Return how many sequences to handle at once when each token takes a width x width matrix."""
-    return max(1, min(NUMBERS_AT_ONCE, 512 * width**2) // (length * max(width**2, length)))
+    return max(1, min(_NUMBERS_AT_ONCE, 512 * width**2) // (length * max(width**2, length)))

@@ -5,60 +5,51 @@ from functools import partial
 from typing import Any
 
 from minrank.render.charts import Charts, Figure, figure
-from minrank.render.page import Page
 from minrank.render.results import Exhibits, Results
 from minrank.render.tables import aligned, as_table
-from minrank.store.files import blaming, json_text
+from minrank.store.files import blaming
 from minrank.store.owned import write_derived
-from minrank.store.provenance import provenance
 
 _SHOWN_PAST_THE_RANK = 3
 
 
 class PredictionResults(Results):
-    def store(self, prediction: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    note = "This is predicted from the data. It is neither proved nor confirmed by training."
+
+    def store(self, prediction: dict[str, Any], settings: Mapping[str, Any]) -> None:
         self.folder.write_manifest("prediction")
-        stored = {"kind": "prediction", "complete": True, **prediction, "settings": settings}
-        write_derived(self.folder.summary, json_text(stored | provenance(), sealed=True))
+        self.write_summary(prediction | {"settings": settings})
         self.rebuild()
 
     def rebuild(self) -> tuple[str, bool]:
         if not (stored := self.summary()):
             return "The prediction has not finished: run the command again.", False
         with blaming(self.folder.summary):
-            charts, tables = prediction_exhibits(stored)
-            values = {
-                "title": self.folder.path.name,
-                "subtitle": self.about(),
-                "sentence": stored["sentence"],
-                "charts": charts,
-                "tables": tables,
-            }
-            page = Page(__package__, "prediction.html", values).standalone()
+            page = self.plain_page(_exhibits(stored), self.about()).standalone()
             said = describe_prediction(stored)
         write_derived(self.folder.report, page)
         return said, True
 
     def make_exhibits(self) -> Exhibits:
-        return prediction_exhibits(summary) if (summary := self.summary()) else ({}, {})
+        return _exhibits(summary) if (summary := self.summary()) else ({}, {})
 
 
 def describe_prediction(summary: Mapping[str, Any]) -> str:
     """Return what the command prints."""
-    tables = prediction_exhibits(summary)[1]
+    tables = _exhibits(summary)[1]
     if "spectrum" in tables:
         del tables["spectrum"][1 + (summary["predicted_rank"] or 0) + _SHOWN_PAST_THE_RANK :]
     noise = f"The noise level is {summary['noise_level']:.3g}.\n" if summary["noise_level"] else ""
     return "\n\n".join([*map(aligned, tables.values()), noise + summary["sentence"]])
 
 
-def prediction_exhibits(summary: Mapping[str, Any]) -> Exhibits:
+def _exhibits(summary: Mapping[str, Any]) -> Exhibits:
     noise, spectrum = summary["noise_level"], list(enumerate(summary["singular_values"], start=1))
     tables = {
         "families": [
             {
                 "family tried": f"causal {f['mixer']}" if f["causal"] else f["mixer"],
-                "share of Y left": f["unexplained"],
+                "fraction of Y left": f["unexplained"],
                 "outcome": f["objection"] or "fits",
             }
             for f in summary["families"]

@@ -1,6 +1,7 @@
 """Verdicts as charts: the metric by rank, the rank needed by a task's size, and the frontier."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,9 +36,20 @@ _SHAPES = {
 }
 _UNSOLVED = "not solved: above the largest rank tried"
 
-_EDGE_COLOURS = {"smallest solved": TARGET, "proved lower bound": PROVED}
+_EDGE_COLOURS = {"smallest that is enough": TARGET, "proved lower bound": PROVED}
 _MOST_COUNTED_COLUMNS, _MOST_COUNTED_ROWS = 12, 20
 _ROW_HEIGHT, _TALLEST = 36, 260
+
+
+def drawable(verdict: Verdict) -> bool:
+    return any(row.ok for row in verdict.ranks)
+
+
+def by_metric(verdicts: Sequence[Verdict]) -> dict[str, list[Verdict]]:
+    groups = defaultdict(list)
+    for verdict in filter(drawable, verdicts):
+        groups[verdict.metric].append(verdict)
+    return groups
 
 
 def rank_curve(verdicts: Sequence[Verdict], names: Sequence[str] = ()) -> Spec:
@@ -221,7 +233,7 @@ def heat_map(verdicts: Sequence[Verdict], key: str, subtitle: str) -> Spec:
         stroke = alt.Stroke("line:N", title=None).legend(symbolType="square")
         stroke = stroke.scale(domain=drawn, range=[_EDGE_COLOURS[line] for line in drawn])
         # Where the two meet in one cell, the wider frame still shows.
-        width = alt.when(alt.datum.line == "smallest solved").then(alt.value(2.5))
+        width = alt.when(alt.datum.line == "smallest that is enough").then(alt.value(2.5))
         layers.append(
             alt.Chart(alt.InlineData(edges))
             .mark_rect(filled=False)

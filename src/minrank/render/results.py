@@ -13,8 +13,10 @@ from minrank.registry import KINDS
 from minrank.render.charts import Charts
 from minrank.render.page import Page
 from minrank.render.tables import Table
-from minrank.store.files import blaming, read_json
+from minrank.store.files import blaming, json_text, read_json
 from minrank.store.out import OutFolder
+from minrank.store.owned import write_derived
+from minrank.store.provenance import provenance
 from minrank.store.run import RunSoFar
 from minrank.verdicts.labels import describe
 from minrank.verdicts.verdict import Verdict
@@ -79,12 +81,20 @@ class Results:
     """Whether it has `verdicts` to lay beside those of other folders."""
     uploads: ClassVar[str]
     """For a kind that takes `logger=wandb`, the import path of its subclass of `Uploads`."""
+    note: ClassVar[str] = ""
+    """What the plain page says under the answer."""
 
     def __init__(self, folder: OutFolder) -> None:
         self.folder = folder
 
     def summary(self) -> dict[str, Any]:
         return read_json(self.folder.summary) if self.folder.summary.exists() else {}
+
+    def write_summary(self, fields: dict[str, Any], sealed: bool = True) -> None:
+        summary = {"kind": self.folder.read_manifest()["kind"], "complete": True}
+        write_derived(
+            self.folder.summary, json_text(summary | fields | provenance(), sealed=sealed)
+        )
 
     def listing(self) -> Listing:
         summary = self.summary()
@@ -141,8 +151,19 @@ class Results:
         return {}
 
     def page(self) -> Page | None:
-        """Return a page for the dashboard, in place of its plain one of `lines` and `exhibits`."""
+        """Return a page for the dashboard, in place of `plain_page`."""
         return None
+
+    def plain_page(self, exhibits: Exhibits, subtitle: str = "") -> Page:
+        """Return a page of its `lines` and these exhibits."""
+        charts, tables = exhibits
+        values: dict[str, Any] = {
+            "title": self.folder.path.name,
+            "subtitle": subtitle,
+            "note": self.note,
+        }
+        values |= {"lines": self.lines(), "charts": charts, "tables": tables}
+        return Page(__package__, "answer.html", values)
 
     def changes_unseen(self) -> bool:
         """Whether what was read can go stale while no file changes."""

@@ -1,6 +1,5 @@
 """Tables as rows of cells, for the terminal, the pages and the exports, and those of verdicts."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -132,14 +131,3 @@ def answers(verdicts: Sequence[Verdict], is_final: bool = True) -> list[dict[str
         }
         for verdict in verdicts
     ]
-
-
-def drawable(verdict: Verdict) -> bool:
-    return any(row.ok for row in verdict.ranks)
-
-
-def by_metric(verdicts: Sequence[Verdict]) -> dict[str, list[Verdict]]:
-    groups = defaultdict(list)
-    for verdict in filter(drawable, verdicts):
-        groups[verdict.metric].append(verdict)
-    return groups

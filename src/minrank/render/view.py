@@ -86,7 +86,7 @@ def for_paper(chart: Spec, view: View) -> Spec:
 
 
 def wrap_text(spec: Spec, letters: int = _LETTERS_ON_SCREEN) -> None:
-    """Put the legends under the chart, and break long lines, so that no name is cut."""
+    """Put the legends under the chart, and break long lines, so that no name is truncated."""
     if subtitle := spec.get("title", {}).get("subtitle"):
         spec["title"]["subtitle"] = [
             part for line in subtitle for part in textwrap.wrap(line, letters)
@@ -121,7 +121,7 @@ def _fit(spec: Spec, width: int | str) -> None:
 
 
 def _applied(chart: Spec, view: View) -> Spec:
-    # Unlike a deep copy, this also parts the layers that share an encoding.
+    # Unlike a deep copy, this also separates the layers that share an encoding.
     spec: Spec = json.loads(json.dumps(chart))
     for colour in _curves(spec)[:1]:
         field = colour["field"]

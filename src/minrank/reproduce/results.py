@@ -12,12 +12,10 @@ from minrank.render.view import Spec
 from minrank.store.files import (
     blaming,
     csv_text,
-    json_text,
     read_json,
     write_json,
 )
 from minrank.store.owned import write_derived
-from minrank.store.provenance import provenance
 from minrank.store.upgrade import charts_in_report
 
 ClaimEntry = dict[str, Any]
@@ -39,9 +37,9 @@ class ReproductionResults(Results):
         rows = [{key: value for key, value in entry.items() if key != "chart"} for entry in entries]
         self._write_charts({entry["claim"]: entry["chart"] for entry in entries if entry["chart"]})
         sentence = _tally([row["verdict"] for row in rows])
-        summary = {"kind": "reproduction", "complete": len(rows) == total, "sentence": sentence}
-        summary |= {"seed": seed, "claims": rows, **provenance()}
-        write_derived(self.folder.summary, json_text(summary, sealed=True))
+        self.write_summary(
+            {"complete": len(rows) == total, "sentence": sentence, "seed": seed, "claims": rows}
+        )
         self.rebuild()
 
     def rebuild(self) -> tuple[str, bool]:

@@ -11,6 +11,8 @@ from minrank.errors import counted
 from minrank.render.charts import Charts
 from minrank.render.page import Page
 from minrank.render.rank_charts import (
+    by_metric,
+    drawable,
     frontier_chart,
     heat_map,
     needed_curve,
@@ -18,15 +20,7 @@ from minrank.render.rank_charts import (
     rank_curve,
 )
 from minrank.render.run_charts import overlay, training_curves
-from minrank.render.tables import (
-    Table,
-    answers,
-    as_table,
-    by_metric,
-    drawable,
-    frontier_table,
-    rank_table,
-)
+from minrank.render.tables import Table, answers, as_table, frontier_table, rank_table
 from minrank.store.run import Run
 from minrank.store.sharing import for_sharing, without_folders
 from minrank.sweeps.record import Sweep, problems, shared_settings

@@ -24,8 +24,8 @@ from minrank.sweeps.page import SweepPage
 from minrank.sweeps.record import Sweep, assemble, shared_settings
 from minrank.verdicts.comparison import Comparison
 from minrank.verdicts.labels import describe, subject
-from minrank.verdicts.statements import Checkpoint
 from minrank.verdicts.verdict import Verdict
+from minrank.verdicts.wording import sentence
 
 COLUMNS = (
     "run_id",
@@ -239,8 +239,7 @@ def _order_in_search(run: Run) -> tuple[bool, int]:
 
 
 def _brief(verdict: Verdict) -> str:
-    brief = verdict.saying(s for s in verdict.statements if not isinstance(s, Checkpoint))
-    return f"{describe(verdict.settings)}: {brief.sentence}".removeprefix(": ")
+    return f"{describe(verdict.settings)}: {sentence(verdict.lines()[:1])}".removeprefix(": ")
 
 
 def _summary(sweep: Sweep) -> dict[str, Any]:

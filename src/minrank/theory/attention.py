@@ -93,8 +93,8 @@ def kernel_sums(q: FeatureRows, k: FeatureRows, v: Values, causal: bool) -> Valu
 
 
 def _in_chunks(x: Float[Tensor, "... n k"]) -> Float[Tensor, "... chunks chunk k"]:
-    if short := -x.shape[-2] % _CHUNK:
-        x = torch.nn.functional.pad(x, (0, 0, 0, short))
+    if missing := -x.shape[-2] % _CHUNK:
+        x = torch.nn.functional.pad(x, (0, 0, 0, missing))
     return x.unflatten(-2, (-1, _CHUNK))
 
 
@@ -141,13 +141,13 @@ def log_kernel_sums(q: FeatureRows, k: FeatureRows, v: Values, causal: bool) -> 
 def split_attention(
     attention: Float[Tensor, "texts heads n n"], sinks: Sequence[int] = (0,)
 ) -> tuple[dict[str, Float[Tensor, "texts heads"]], Float[Tensor, "texts heads n n"]]:
-    """Return each part's share of the weight, and the content part. The shares sum to 1.
+    """Return each part's fraction of the weight, and the content part. The fractions sum to 1.
 
     Weight goes to the first part that fits: `local`; `sink`, on the given keys; `position`, as much
     of a weight as the other texts put in the same place on average; and `content`, the rest.
 
-    >>> shares, _ = split_attention(torch.eye(8).expand(2, 1, 8, 8))
-    >>> shares["local"].mean().item()
+    >>> fractions, _ = split_attention(torch.eye(8).expand(2, 1, 8, 8))
+    >>> fractions["local"].mean().item()
     1.0
     """
     texts, _, n, _ = attention.shape

@@ -106,7 +106,7 @@ def read_certificate(path: Path) -> Certificate:
         raise Refused(f"it is not valid JSON ({str(error)[:100]})") from error
     _require(isinstance(contents, dict) and "format" in contents, "it has no format version")
     _require(
-        contents["format"] in (1, 2), "its format is not 1 or 2; if it is newer, upgrade minrank"
+        contents["format"] in (1, 2, 3), "its format is not 1 to 3; if it is newer, upgrade minrank"
     )
     try:
         return Certificate.model_validate(contents)
@@ -186,10 +186,10 @@ def _factor(c: Certificate, gap: int, error: Fraction) -> Fraction:
     def chain(steps: int) -> Fraction:
         size, longer = divmod(gap, steps)
         short, long = ((c.seq_len - 2) * (g / (2 * error) - 1) for g in (size, size + 1))
-        sound = c.seq_len > 2 and short >= 1
-        return short ** (steps - longer) * long**longer if sound else Fraction(0)
+        valid = c.seq_len > 2 and short >= 1
+        return short ** (steps - longer) * long**longer if valid else Fraction(0)
 
-    # Any number of steps is sound, but the witness has no keys in between, so it has one step.
+    # Any number of steps is valid, but the witness has no keys in between, so it has one step.
     counts = range(1, 1 if c.family == "witness" else gap)
     return chain(1 + bisect_left(counts, True, key=lambda k: chain(k + 1) <= chain(k)))
 

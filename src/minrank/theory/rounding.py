@@ -57,10 +57,10 @@ def exact(value: float | Fraction) -> str:
     return f"{Context(prec=40).divide(fraction.numerator, fraction.denominator):f}"
 
 
-def short(count: int, *, up: bool) -> str:
+def abbreviated(count: int, *, up: bool) -> str:
     """Write a large count as a power of 2 if it is one, and otherwise to four digits.
 
-    >>> short(2**64, up=True), short(10**15 + 1, up=False), short(10**15 + 1, up=True)
+    >>> abbreviated(2**64, up=True), abbreviated(10**15 + 1, up=False), abbreviated(10**15 + 1, up=True)
     ('2^64', '1.000e15', '1.001e15')
     """
     if count < _MOST_IN_FULL:
