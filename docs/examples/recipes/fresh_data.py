@@ -16,7 +16,7 @@ def draw(count: int, generator: torch.Generator | None = None) -> dict[str, Tens
 
 class Fresh(minrank.Task):
     def generate(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The first part gives only the shapes."""
+        """The training set gives only the shapes."""
         generator = torch.Generator().manual_seed(0)
         return draw(32, generator), draw(200, generator)
 
