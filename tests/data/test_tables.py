@@ -171,3 +171,12 @@ def test_a_column_key_that_cannot_apply_is_refused():
         FileTask(path="data.npz", sequence_column="id").describe()
     with pytest.raises(MinrankError, match=r"no column sped\. Did you mean speed"):
         table(CLEAN, input_columns=["sped"]).describe()
+
+
+@pytest.mark.parametrize("count", [3, 6, 10])
+def test_one_mistyped_label_among_few_sequences_is_named_by_row(count):
+    text = "\n".join(with_cell(6, 3, "Sit").splitlines()[: 1 + 3 * count])
+    with pytest.raises(MinrankError, match=r"row 6 of column label differs from row 5.*=false"):
+        table(text).describe()
+    if count == 10:
+        assert not table(text, per_sequence=False).signature.per_sequence

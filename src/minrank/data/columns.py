@@ -274,8 +274,12 @@ def _is_repeated(
     if not changes.any():
         return True
     steady = ~np.logical_or.reduceat(changes, lengths.cumsum() - lengths)
-    # Rare events also leave most sequences steady, but all at one value.
-    if expected or (steady.mean() > _NEARLY_ALL and (firsts[steady] != firsts[steady][0]).any()):
+    if steady.mean() > _NEARLY_ALL:
+        # Rare events also leave most sequences steady, but all at one value.
+        is_slip = (firsts[steady] != firsts[steady][0]).any()
+    else:  # With ten sequences or fewer, even a lone exception is a tenth of them.
+        is_slip = steady.any() and (~steady).sum() == 1
+    if expected or is_slip:
         rows = np.arange(len(y))[sequences.order]
         place = int(changes.argmax())
         raise table.fault(
