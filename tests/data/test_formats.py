@@ -184,15 +184,16 @@ def test_large_arrays_are_read_a_batch_at_a_time(monkeypatch, name, launcher):
     options = {"steps": 5, "data": path, "rank": 2, "launcher": launcher, "settings": settings}
     (loaded,) = sweep(out="loaded", **options).runs
     forget_tasks()
-    load = standardise.LazyTensor.load
+    load = standardise.LazyRows.__getitem__
 
-    def load_a_few(tensor):
-        assert len(tensor) <= 8, "the training part was loaded"
-        return load(tensor)
+    def load_a_few(lazy, index):
+        rows = load(lazy, index)
+        assert len(rows) <= 8, "the training set was loaded"
+        return rows
 
     monkeypatch.setattr(standardise, "MOST_LOADED_BYTES", 0)
-    monkeypatch.setattr(standardise.LazyTensor, "load", load_a_few)
-    assert isinstance(FileTask(path=path).splits[0]["x"], standardise.LazyTensor)
+    monkeypatch.setattr(standardise.LazyRows, "__getitem__", load_a_few)
+    assert isinstance(FileTask(path=path).splits[0]["x"], standardise.LazyRows)
     (mapped,) = sweep(out="mapped", **options).runs
     assert mapped.metrics == pytest.approx(loaded.metrics, rel=1e-6)
 

@@ -180,9 +180,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         with gzip.open(path) if _is_gzipped(path) else path.open("rb") as file:
             yield cast(IO[bytes], file)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise MinrankError(
-            f"{path} is truncated or damaged ({first_line(error)}). Copy or save it again."
-        ) from error
+        raise damaged(path, error) from error
 
 
 def unpacked_size(path: Path, most: int, fix: str) -> int:

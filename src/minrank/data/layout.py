@@ -24,7 +24,7 @@ from minrank.data.arrays import (
     require_real,
 )
 from minrank.data.groups import Groups, describe_groups, find_groups, require_groups, without_leaks
-from minrank.data.spelling import first_gap, is_inexact
+from minrank.data.spelling import LARGEST_EXACT, first_gap, is_inexact
 from minrank.data.windows import SequenceRows, first_equal
 from minrank.errors import MinrankError, counted
 from minrank.signature import IGNORED, Signature
@@ -35,7 +35,7 @@ MaskMeaning = Literal["auto", "padding", "scored"]
 _FEWEST_SEQUENCES = 5
 _TITLES = {"": "training", "_val": "validation", "_test": "test"}
 # A loaded model has a logit for every label up to the largest. Token ids need only be exact.
-_LARGEST_LABEL, _LARGEST_TOKEN = 10**7, 2**53 - 1
+_LARGEST_LABEL = 10**7
 
 
 @dataclass(frozen=True)
@@ -458,7 +458,7 @@ def _number_odd_labels(parts: list[Part]) -> tuple[list[Part], list[int] | None]
     """Treat as names the labels that no logit can stand for, such as -1 and 1."""
     chunked = (part.scored_targets(rows).unique() for part in parts for rows in part.chunks())
     found = torch.cat(list(chunked)).unique()
-    whole = (found == found.round()) & (found.abs() <= _LARGEST_TOKEN)
+    whole = (found == found.round()) & (found.abs() <= LARGEST_EXACT)
     if not whole.all() or ((found >= 0) & (found <= _LARGEST_LABEL)).all():
         return parts, None
     names = found.long().numpy()
@@ -501,7 +501,7 @@ def _with_targets(path: Path, parts: list[Part], axes: int, targets: Targets) ->
 def _token_ids(path: Path, parts: list[Part]) -> Tensor:
     values = ((part, part.attended_inputs(rows)) for part in parts for rows in part.chunks())
     hint = "For a width of 1, add an axis: X[..., None]."
-    return _ids(path, "X", values, "token ids", _LARGEST_TOKEN, hint)
+    return _ids(path, "X", values, "token ids", LARGEST_EXACT, hint)
 
 
 def _label_ids(path: Path, parts: list[Part]) -> Tensor:

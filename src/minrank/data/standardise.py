@@ -1,11 +1,10 @@
 """Fits the units and the vocabulary of a user's data, and reads its sets in those units."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -17,7 +16,7 @@ from minrank.data.units import Extent, Units, deviation, deviations, pad, whiten
 from minrank.errors import MinrankError
 from minrank.signature import Split
 
-Reader = Callable[[np.ndarray], Tensor]
+ReadRows = Callable[[np.ndarray], Tensor]
 """Gives a tensor with a row for each of the row numbers."""
 
 # Squared errors must stay inside float64.
@@ -117,23 +116,47 @@ def fit_units(data: Dataset, vocabulary: Vocabulary | None, *, by_column: bool) 
     )
 
 
-def standardised(part: Part, units: Units, hiding: Vocabulary | None = None) -> Split:
-    """Return the part as a model trains on it. Large arrays are left where they are.
+class LazyRows:
+    """Stands in for a tensor too large to hold. Choosing rows reads those alone, and `[:]` all."""
 
-    `hiding` is for the training part, some of whose words it hides.
+    def __init__(self, read: ReadRows, rows: np.ndarray) -> None:
+        first = read(rows[:1])
+        self.read, self.rows, self.dtype = read, rows, first.dtype
+        self.shape = torch.Size((len(rows), *first.shape[1:]))
+        self.is_large = len(rows) * first.nbytes > MOST_LOADED_BYTES
+        self.nbytes = rows.nbytes if self.is_large else len(rows) * first.nbytes
+        """The memory that `standardised` takes for it."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Tensor | slice) -> Tensor:
+        rows = self.rows[index.numpy() if isinstance(index, Tensor) else index]
+        chosen, start = torch.empty(len(rows), *self.shape[1:], dtype=self.dtype, device="cpu"), 0
+        for some in chunks(rows, self.shape[1:].numel()):
+            chosen[start : start + len(some)] = self.read(some)
+            start += len(some)
+        return chosen
+
+
+def standardised(part: Part, units: Units, hiding: Vocabulary | None = None) -> Split:
+    """Return the set as a model trains on it. A large array is `LazyRows`: read it with `take`.
+
+    `hiding` is for the training set, some of whose words it hides.
     """
     readers = _readers(part, units)
     if hiding:
         readers["x"] = partial(_with_hidden_words, readers["x"], hiding)
-    return {key: tensor_of(read, part.rows) for key, read in readers.items()}
+    arrays = {key: LazyRows(read, part.rows) for key, read in readers.items()}
+    return {key: cast(Tensor, lazy) if lazy.is_large else lazy[:] for key, lazy in arrays.items()}
 
 
 def standardised_bytes(part: Part, units: Units) -> int:
-    return sum(bytes_held(read, part.rows) for read in _readers(part, units).values())
+    return sum(LazyRows(read, part.rows).nbytes for read in _readers(part, units).values())
 
 
-def _readers(part: Part, units: Units) -> dict[str, Reader]:
-    readers: dict[str, Reader] = {
+def _readers(part: Part, units: Units) -> dict[str, ReadRows]:
+    readers: dict[str, ReadRows] = {
         "x": partial(_encoded_x, part, units),
         "y": partial(_encoded_y, part, units),
     }
@@ -146,7 +169,7 @@ def _encoded_x(part: Part, units: Units, rows: np.ndarray) -> Tensor:
     return pad(units.encode_x(part.inputs(rows)), part.attended(rows) if part.hiding else None)
 
 
-def _with_hidden_words(read: Reader, vocabulary: Vocabulary, rows: np.ndarray) -> Tensor:
+def _with_hidden_words(read: ReadRows, vocabulary: Vocabulary, rows: np.ndarray) -> Tensor:
     return vocabulary.hide(read(rows), rows)
 
 
@@ -212,82 +235,3 @@ def _checked_extent(
 
 def _constant(label: str) -> MinrankError:
     return MinrankError(f"{label} is constant, so there is nothing to learn. Check the file.")
-
-
-def tensor_of(read: Reader, rows: np.ndarray) -> Tensor:
-    """Return the rows as a tensor: an ordinary one if they are few, and else a lazy one."""
-    first = read(rows[:1])
-    lazy = LazyTensor.of(read, rows, first)
-    return lazy if len(rows) * first.nbytes > MOST_LOADED_BYTES else lazy.load()
-
-
-def bytes_held(read: Reader, rows: np.ndarray) -> int:
-    """Return the memory that `tensor_of` takes, without taking it."""
-    loaded = len(rows) * read(rows[:1]).nbytes
-    return rows.nbytes if loaded > MOST_LOADED_BYTES else loaded
-
-
-class LazyTensor(Tensor):
-    """Knows its shape and type. Choosing rows reads those alone, and any other use reads them all."""
-
-    read: Reader
-    rows: np.ndarray
-
-    @classmethod
-    def of(cls, read: Reader, rows: np.ndarray, like: Tensor) -> "LazyTensor":
-        shape = (len(rows), *like.shape[1:])
-        lazy = torch.empty(shape, dtype=like.dtype, device="meta").as_subclass(cls)
-        lazy.read, lazy.rows = read, rows
-        return lazy
-
-    @property
-    def nbytes(self) -> int:  # type: ignore[override]
-        """The memory that it takes, as opposed to what it would take if loaded."""
-        return self.rows.nbytes
-
-    @property
-    def device(self) -> torch.device:  # type: ignore[override]
-        return torch.device("cpu")
-
-    def load(self) -> Tensor:
-        whole, start = torch.empty(self.shape, dtype=self.dtype, device="cpu"), 0
-        for rows in chunks(self.rows, math.prod(self.shape[1:])):
-            whole[start : start + len(rows)] = self.read(rows)
-            start += len(rows)
-        return whole
-
-    def index_select(self, dim: Any, index: Tensor) -> Tensor:
-        return self[index] if dim == 0 else self.load().index_select(dim, index)
-
-    def split(self, split_size: Any, dim: int = 0) -> tuple[Tensor, ...]:
-        if dim != 0:
-            return self.load().split(split_size, dim)
-        parts = torch.from_numpy(self.rows).split(split_size)
-        return tuple(self.of(self.read, part.numpy(), self) for part in parts)
-
-    def __getitem__(self, index: Any) -> Tensor:
-        if isinstance(index, int):
-            return self.read(self.rows[[index]])[0]
-        if isinstance(index, Tensor) and index.ndim == 1:
-            return self.of(self.read, self.rows[index.numpy()], self).load()
-        if isinstance(index, slice):
-            return self.of(self.read, self.rows[index], self).load()
-        return self.load()[index]
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _ABOUT_THE_SHAPE:
-            return super().__torch_function__(func, types, args, kwargs)
-        return func(*_loaded(args), **{key: _loaded(v) for key, v in (kwargs or {}).items()})
-
-
-def _loaded(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_loaded, value))
-    return value.load() if isinstance(value, LazyTensor) else value
-
-
-_ABOUT_THE_SHAPE = {
-    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype")),
-    *(Tensor.__len__, Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point),
-}

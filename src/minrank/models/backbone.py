@@ -1,28 +1,26 @@
 """An encoder, a list of layers and a readout: the frame around every mixer."""
 
-from typing import Literal
-import torch
-from jaxtyping import Float
-from torch import Tensor, nn
-from minrank.models.mixers.base import Mask
-from minrank.signature import Signature
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Literal
+
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
+
 from minrank.errors import MinrankError, counted
 from minrank.limits import Count, Positive, Probability, Whole
 from minrank.models.base import Model, rank_measures
-from minrank.models.encoders import READOUTS, Encoder, Positions, Readout
 from minrank.models.mixers.attention import AttentionMixer, identity_values
 from minrank.models.mixers.base import Mask, Mixer, MixerShape
 from minrank.signature import EQUIVARIANT, Signature, Traits
 
 Positions = Literal["none", "one_hot", "learned"]
 Readout = Literal["none", "linear", "query", "mlp"]
+_TOKEN_WIDTH, _SHORT_CONVOLUTION, _SMALL_START = 32, 3, 0.01
+_SCORES_DIAGNOSED = 2**14
+_LONGEST_DIAGNOSED = 1024
 
 
 class Encoder(nn.Module):
@@ -115,11 +113,6 @@ class QueryReadout(nn.Module):
 
 
 READOUTS = {"linear": LinearReadout, "query": QueryReadout, "mlp": MlpReadout}
-
-
-_TOKEN_WIDTH, _SHORT_CONVOLUTION, _SMALL_START = 32, 3, 0.01
-_SCORES_DIAGNOSED = 2**14
-_LONGEST_DIAGNOSED = 1024
 
 
 @dataclass(frozen=True)

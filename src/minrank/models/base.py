@@ -9,7 +9,8 @@ from typing import Any, ClassVar, Self
 import torch
 from jaxtyping import Float
 from lightning import LightningModule
-from lightning.fabric.utilities.cloud_io import _load as load_file
+from lightning.fabric.utilities import AttributeDict
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
@@ -111,7 +112,7 @@ class Model(LightningModule):
         """The share of the budget that is spent."""
         if self._progress is not None:
             return self._progress
-        if self._trainer is None or self.trainer.state.fn != TrainerFn.FITTING:
+        if not _has_trainer(self) or self.trainer.state.fn != TrainerFn.FITTING:
             return 0.0
         return self.global_step / max(1, self.trainer.estimated_stepping_batches)
 
@@ -209,11 +210,11 @@ class Model(LightningModule):
         weights = [weight for weight in self.parameters() if weight.requires_grad]
         if self.make_optimizer is not None:
             return self.make_optimizer(weights)
-        rate = _DEFAULT_RATE if self._trainer is None else self.task.lr
+        rate = self.task.lr if _has_trainer(self) else _DEFAULT_RATE
         optimizer = torch.optim.Adam(weights, lr=rate)
         # A subclass that calls this wants the optimizer, and brings its own schedule.
         is_called_by_subclass = type(self).configure_optimizers is not Model.configure_optimizers
-        if self._trainer is None or is_called_by_subclass or not self.automatic_optimization:
+        if not _has_trainer(self) or is_called_by_subclass or not self.automatic_optimization:
             return optimizer
         steps = max(1, self.trainer.estimated_stepping_batches)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: cosine(step / steps))
@@ -221,7 +222,7 @@ class Model(LightningModule):
 
     def log(self, *arguments: Any, **options: Any) -> None:
         """As in Lightning. `forward` may call it too, though it also runs where nothing can be logged."""
-        if self.log_is_muted or (self._trainer is None and self.fabric is None):
+        if self.log_is_muted or (self.fabric is None and not _has_trainer(self)):
             self.tried_to_log = True
         else:
             super().log(*arguments, **options)
@@ -230,8 +231,11 @@ class Model(LightningModule):
         """As in Lightning, but the signature is kept as plain data."""
         super().save_hyperparameters(*arguments, frame=frame or sys._getframe(1), **options)
         self.hparams.update(as_plain({"signature": self.signature, "rank": self.rank}))
-        for_loggers = vars(self)["_hparams_initial"]
-        for_loggers.update(as_plain(for_loggers))
+
+    @property
+    def hparams_initial(self) -> AttributeDict:
+        """What loggers are given, also as plain data."""
+        return AttributeDict(as_plain(super().hparams_initial))
 
     @classmethod
     def load_from_checkpoint(
@@ -254,16 +258,27 @@ class Model(LightningModule):
             arguments: they replace the stored arguments of the constructor.
         """
         if "signature" not in arguments:
-            stored = load_file(checkpoint_path, map_location="cpu", weights_only=weights_only)
-            arguments["signature"] = stored_signature(stored)
             if hasattr(checkpoint_path, "seek"):
+                stored = torch.load(checkpoint_path, "cpu", weights_only=weights_only)
                 checkpoint_path.seek(0)
+            else:
+                reader = TorchCheckpointIO()
+                stored = reader.load_checkpoint(checkpoint_path, weights_only=weights_only)
+            arguments["signature"] = _stored_signature(stored)
         return super().load_from_checkpoint(
             checkpoint_path, map_location, hparams_file, strict, weights_only, **arguments
         )
 
 
+def _has_trainer(model: LightningModule) -> bool:
+    try:
+        return model.fabric is None and model.trainer is not None
+    except RuntimeError:  # Lightning's only public way to say that none is attached.
+        return False
+
+
 def as_plain(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a constructor's arguments as plain data, which a `weights_only` checkpoint can hold."""
     plain = dict(arguments)
     if isinstance(plain.get("signature"), Signature):
         plain["signature"] = asdict(plain["signature"])
@@ -275,7 +290,7 @@ def as_plain(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return plain
 
 
-def stored_signature(checkpoint: Mapping[str, Any]) -> Signature:
+def _stored_signature(checkpoint: Mapping[str, Any]) -> Signature:
     """Return the signature in a checkpoint, having checked that its arguments import nothing."""
     stored = checkpoint.get("hyper_parameters", {})
     if "signature" not in stored:

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from minrank.errors import MinrankError, UnsupportedRank
 from minrank.models.attention import KernelAttention, Sketch, SoftmaxAttention
-from minrank.models.backbone import Backbone
-from minrank.models.encoders import QueryReadout
+from minrank.models.backbone import Backbone, QueryReadout
 from minrank.models.mixers.attention import AttentionMixer
 from minrank.models.mixers.base import Mask, Mixer, MixerShape
 from minrank.models.mixers.feature_maps import (

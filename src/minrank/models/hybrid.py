@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from minrank.constructors import mixer_name, parameters, resolve
 from minrank.errors import MinrankError, did_you_mean
 from minrank.limits import Count
-from minrank.models.attention import Block
 from minrank.models.backbone import Backbone
 from minrank.models.mixers.attention import LinearMixer, SlidingWindow, SoftmaxMixer
 from minrank.models.mixers.base import Mixer, MixerShape
@@ -116,7 +115,7 @@ def _keys(mixer: type) -> set[str]:
     return parameters(mixer).keys() - {"shape"}
 
 
-class LanguageModel(Hybrid, Block):
+class LanguageModel(Hybrid):
     """Transformer blocks over tokens, with `rank` as the query-key size of every head."""
 
     accepts = ("tokens",)  # type: ignore[assignment]

@@ -224,6 +224,7 @@ class Task(LightningDataModule):
         if trainer is None or stage != "fit":
             return
         if trainer.max_steps == -1 and trainer.max_epochs == _LIGHTNING_DEFAULT_EPOCHS:
+            # The Trainer's own `max_epochs` and `max_steps` cannot be set.
             trainer.fit_loop.max_epochs = -1
             trainer.fit_loop.epoch_loop.max_steps = self.max_steps
         if trainer.gradient_clip_val is None and trainer.lightning_module.automatic_optimization:
@@ -262,7 +263,16 @@ def _mean_where(counts: Tensor, values: Tensor) -> Tensor:
 
 
 def take(split: Split, rows: Tensor) -> Split:
-    return {name: array.index_select(0, rows) for name, array in split.items()}
+    """Return these rows as tensors. For those, `index_select` is faster than indexing."""
+    return {
+        name: array.index_select(0, rows) if isinstance(array, Tensor) else array[rows]
+        for name, array in split.items()
+    }
+
+
+def loaded(split: Split) -> Split:
+    """Return all rows as tensors, for a user's own code. Only `LazyRows` are copied."""
+    return {name: array[:] for name, array in split.items()}
 
 
 class _Rows(Dataset[Split]):

@@ -31,7 +31,7 @@ from minrank.data.units import Units
 from minrank.errors import MinrankError, counted
 from minrank.limits import Positive, Proportion, Seed, available_memory, require_memory
 from minrank.signature import Signature, Split
-from minrank.tasks.base import Criterion, Task, position_mean
+from minrank.tasks.base import Criterion, Task, loaded, position_mean
 
 _VARIANCE_TOLERANCE, _NAT_TOLERANCE = 1e-3, 0.02
 # The second part is measured at every evaluation, so it stops growing when it has passed both.
@@ -122,7 +122,8 @@ class FileTask(Task):
         self._three_parts: dict[float, tuple[Split, Split, Split]] = {}
 
     def generate(self) -> tuple[Split, Split]:
-        return standardised(self._data.train, self.units, self._vocabulary), self._held_out
+        train, test = standardised(self._data.train, self.units, self._vocabulary), self._held_out
+        return (train, test) if self._is_as_stored else (loaded(train), loaded(test))
 
     def three_parts(self, validation_share: float) -> tuple[Split, Split, Split]:
         """The second part is X_val where the file also has X_test, and else a share of X."""

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from minrank.errors import MinrankError
+from minrank.limits import Count, Proportion, Seed
 from minrank.signature import IGNORED, Signature, Split
 from minrank.tasks.base import Criterion, Task
 
@@ -22,7 +23,6 @@ class GeneratedTask(Task):
     Args:
         seq_len: the length to train at.
         test_seq_len: the length to judge at. None is `seq_len`.
-        tokens: how many different tokens there are. Labels are tokens too.
         train_size: the number of sequences to train on.
         held_out_size: the number to judge on.
         target_accuracy: the share of the scored positions that must be right.
@@ -31,19 +31,21 @@ class GeneratedTask(Task):
 
     neighbours_belong_together: ClassVar[bool] = False
 
+    token_count: int
+    """How many different tokens there are, which a subclass sets. Labels are tokens too."""
+
     def __init__(
         self,
         *,
-        seq_len: int,
-        test_seq_len: int | None,
-        tokens: int,
-        train_size: int,
-        held_out_size: int,
-        target_accuracy: float,
-        seed: int,
+        seq_len: Count = 16,
+        test_seq_len: Count | None = None,
+        train_size: Count = 8000,
+        held_out_size: Count = 500,
+        target_accuracy: Proportion = 0.99,
+        seed: Seed = 0,
     ) -> None:
         super().__init__()
-        self.seq_len, self._test_len, self._tokens = seq_len, test_seq_len or seq_len, tokens
+        self.seq_len, self.test_seq_len = seq_len, test_seq_len or seq_len
         self.train_size, self.held_out_size = train_size, held_out_size
         self.target_accuracy, self.seed = target_accuracy, seed
 
@@ -56,12 +58,17 @@ class GeneratedTask(Task):
         return 32 * length
 
     @property
+    def lengths(self) -> dict[str, int]:
+        """The lengths that a subclass must check, each under its key."""
+        return {"seq_len": self.seq_len, "task.test_seq_len": self.test_seq_len}
+
+    @property
     def signature(self) -> Signature:
         return Signature(
             seq_len=self.seq_len,
-            test_seq_len=None if self._test_len == self.seq_len else self._test_len,
-            input_size=self._tokens,
-            output_size=self._tokens,
+            test_seq_len=None if self.test_seq_len == self.seq_len else self.test_seq_len,
+            input_size=self.token_count,
+            output_size=self.token_count,
             inputs="tokens",
             outputs="labels",
             causal=True,
@@ -73,24 +80,24 @@ class GeneratedTask(Task):
         return Criterion(metric="accuracy", target=self.target_accuracy, maximize=True)
 
     def memory(self) -> int:
-        held_out = self.held_out_size * self.drawing_bytes(self._test_len)
+        held_out = self.held_out_size * self.drawing_bytes(self.test_seq_len)
         return self.train_size * self.drawing_bytes(self.seq_len) + held_out
 
     def generate(self) -> tuple[Split, Split]:
         return (
             self._part(_TRAIN, self.train_size, self.seq_len),
-            self._part(_HELD_OUT, self.held_out_size, self._test_len),
+            self._part(_HELD_OUT, self.held_out_size, self.test_seq_len),
         )
 
     def three_parts(self, validation_share: float) -> tuple[Split, Split, Split]:
         """A step is chosen at the length that it will be judged at, on sequences of its own."""
         train, validation, held_out = super().three_parts(validation_share)
-        if self._test_len != self.seq_len:
-            validation = self._part(_VALIDATION, len(validation["x"]), self._test_len)
+        if self.test_seq_len != self.seq_len:
+            validation = self._part(_VALIDATION, len(validation["x"]), self.test_seq_len)
         return train, validation, held_out
 
     def fresh_draw(self, size: int) -> Split:
-        return self._part(_FRESH, size, self._test_len)
+        return self._part(_FRESH, size, self.test_seq_len)
 
     def _part(self, stream: int, size: int, length: int) -> Split:
         rng = np.random.default_rng(self.seed).spawn(stream + 1)[stream]
@@ -101,8 +108,3 @@ class GeneratedTask(Task):
                 "Make them longer, or lower task.vocab_size."
             )
         return {"x": torch.from_numpy(x), "y": torch.from_numpy(y)}
-
-
-def lengths(seq_len: int, test_seq_len: int | None) -> dict[str, int]:
-    """Return the lengths that a task must check, each under its key."""
-    return {"seq_len": seq_len, "task.test_seq_len": test_seq_len or seq_len}

@@ -2,17 +2,32 @@
 
 import itertools
 import re
+from typing import Any
 
 import numpy as np
 
 from minrank.errors import MinrankError
-from minrank.limits import Count, Proportion, Seed
 from minrank.tasks.generated import GeneratedTask, Ids
 
 _GROUPS = {"Z": range(2, 1001), "S": range(2, 7), "A": range(3, 7)}
 
 
-class Group(GeneratedTask):
+class _RunningProduct(GeneratedTask):
+    gradient_clip = 1.0
+    table: Ids
+
+    def draw_sequences(self, rng: np.random.Generator, size: int, length: int) -> tuple[Ids, Ids]:
+        x = rng.integers(len(self.table), size=(size, length))
+        return x, self.running_products(x)
+
+    def running_products(self, x: Ids) -> Ids:
+        y = x.copy()
+        for place in range(1, x.shape[1]):
+            y[:, place] = self.table[y[:, place - 1], x[:, place]]
+        return y
+
+
+class Group(_RunningProduct):
     """Each token is a uniform element of a group, and each label is the product so far.
 
     In S3, token 1 swaps the last two of three things and token 2 the first two. So `1 2 2 1` has the
@@ -27,43 +42,13 @@ class Group(GeneratedTask):
     `GeneratedTask` explains the other arguments.
     """
 
-    gradient_clip = 1.0
-
-    def __init__(
-        self,
-        *,
-        group: str = "S3",
-        seq_len: Count = 16,
-        test_seq_len: Count | None = None,
-        train_size: Count = 8000,
-        held_out_size: Count = 500,
-        target_accuracy: Proportion = 0.99,
-        seed: Seed = 0,
-    ) -> None:
-        table = multiplication_table(group)
-        super().__init__(
-            seq_len=seq_len,
-            test_seq_len=test_seq_len,
-            tokens=len(table),
-            train_size=train_size,
-            held_out_size=held_out_size,
-            target_accuracy=target_accuracy,
-            seed=seed,
-        )
-        self.table = table
-
-    def draw_sequences(self, rng: np.random.Generator, size: int, length: int) -> tuple[Ids, Ids]:
-        x = rng.integers(len(self.table), size=(size, length))
-        return x, self.running_products(x)
-
-    def running_products(self, x: Ids) -> Ids:
-        y = x.copy()
-        for place in range(1, x.shape[1]):
-            y[:, place] = self.table[y[:, place - 1], x[:, place]]
-        return y
+    def __init__(self, *, group: str = "S3", **options: Any) -> None:
+        super().__init__(**options)
+        self.table = multiplication_table(group)
+        self.token_count = len(self.table)
 
 
-class Parity(Group):
+class Parity(_RunningProduct):
     """The group of two: each label says whether the ones so far are odd in number.
 
     >>> Parity().running_products(np.array([[1, 0, 1, 1]])).tolist()
@@ -72,25 +57,7 @@ class Parity(Group):
     `GeneratedTask` explains the arguments.
     """
 
-    def __init__(
-        self,
-        *,
-        seq_len: Count = 16,
-        test_seq_len: Count | None = None,
-        train_size: Count = 8000,
-        held_out_size: Count = 500,
-        target_accuracy: Proportion = 0.99,
-        seed: Seed = 0,
-    ) -> None:
-        super().__init__(
-            group="Z2",
-            seq_len=seq_len,
-            test_seq_len=test_seq_len,
-            train_size=train_size,
-            held_out_size=held_out_size,
-            target_accuracy=target_accuracy,
-            seed=seed,
-        )
+    table, token_count = np.array([[0, 1], [1, 0]]), 2
 
 
 def multiplication_table(group: str) -> Ids:

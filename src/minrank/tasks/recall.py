@@ -5,14 +5,14 @@ Architectures", and `Mqar` follows Arora et al., "Zoology" (2023).
 """
 
 from copy import deepcopy
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from minrank.errors import MinrankError
-from minrank.limits import Count, Proportion, Seed
+from minrank.limits import Count, Proportion
 from minrank.signature import IGNORED
-from minrank.tasks.generated import GeneratedTask, Ids, lengths
+from minrank.tasks.generated import GeneratedTask, Ids
 
 _NOISE, _NOISE_TOKENS = 0.2, 16
 _LONGEST_RUN = 3
@@ -51,15 +51,12 @@ class Recall(GeneratedTask):
         *,
         kind: Literal["plain", "noisy", "fuzzy"] = "plain",
         seq_len: Count = 32,
-        test_seq_len: Count | None = None,
         vocab_size: Count = 16,
         noise: Proportion | None = None,
         noise_vocab_size: Count | None = None,
-        train_size: Count = 8000,
-        held_out_size: Count = 500,
-        target_accuracy: Proportion = 0.99,
-        seed: Seed = 0,
+        **options: Any,
     ) -> None:
+        super().__init__(seq_len=seq_len, **options)
         for key, value in (("noise", noise), ("noise_vocab_size", noise_vocab_size)):
             if value is not None and kind != "noisy":
                 raise MinrankError(
@@ -69,21 +66,13 @@ class Recall(GeneratedTask):
             raise MinrankError(
                 f"task.vocab_size={vocab_size} leaves no choice of keys and values. Use 4 or more."
             )
-        for key, length in lengths(seq_len, test_seq_len).items():
+        for key, length in self.lengths.items():
             if length < 3:
                 raise MinrankError(f"{key}={length} has no room to repeat a key. Use 3 or more.")
         self.kind, self.vocab_size = kind, vocab_size
         self.noise = noise or _NOISE
         self.noise_tokens = (noise_vocab_size or _NOISE_TOKENS) if kind == "noisy" else 0
-        super().__init__(
-            seq_len=seq_len,
-            test_seq_len=test_seq_len,
-            tokens=vocab_size + self.noise_tokens,
-            train_size=train_size,
-            held_out_size=held_out_size,
-            target_accuracy=target_accuracy,
-            seed=seed,
-        )
+        self.token_count = vocab_size + self.noise_tokens
 
     def drawing_bytes(self, length: int) -> int:
         return 200 * length + 32 * self.vocab_size if self.kind == "fuzzy" else 100 * length
@@ -155,38 +144,20 @@ class Mqar(GeneratedTask):
     batch_size = 64
     neighbours_belong_together = True
 
-    def __init__(
-        self,
-        *,
-        seq_len: Count = 16,
-        test_seq_len: Count | None = None,
-        vocab_size: Count = 32,
-        pairs: Count = 4,
-        train_size: Count = 8000,
-        held_out_size: Count = 500,
-        target_accuracy: Proportion = 0.99,
-        seed: Seed = 0,
-    ) -> None:
-        if seq_len % 2 or not 4 * pairs <= seq_len < vocab_size:
+    def __init__(self, *, vocab_size: Count = 32, pairs: Count = 4, **options: Any) -> None:
+        super().__init__(**options)
+        if self.seq_len % 2 or not 4 * pairs <= self.seq_len < vocab_size:
             raise MinrankError(
                 f"task=mqar needs an even seq_len from 4 x task.pairs ({4 * pairs}) to under "
-                f"task.vocab_size ({vocab_size}), not {seq_len}."
+                f"task.vocab_size ({vocab_size}), not {self.seq_len}."
             )
-        if test_seq_len is not None and test_seq_len < 4 * pairs:
+        if self.test_seq_len < 4 * pairs:
             raise MinrankError(
-                f"task.test_seq_len={test_seq_len} is too short for task.pairs={pairs} and their "
-                f"queries. Raise it to {4 * pairs} or more."
+                f"task.test_seq_len={self.test_seq_len} is too short for task.pairs={pairs} and "
+                f"their queries. Raise it to {4 * pairs} or more."
             )
-        super().__init__(
-            seq_len=seq_len,
-            test_seq_len=test_seq_len,
-            tokens=vocab_size,
-            train_size=train_size,
-            held_out_size=held_out_size,
-            target_accuracy=target_accuracy,
-            seed=seed,
-        )
-        self.vocab_size, self.pairs = vocab_size, pairs
+        self.vocab_size = self.token_count = vocab_size
+        self.pairs = pairs
 
     def memory(self) -> int:
         """The sequences, and the shuffles of the vocabulary that are held at once."""
@@ -248,39 +219,21 @@ class SelectiveCopy(GeneratedTask):
 
     batch_size = 64
 
-    def __init__(
-        self,
-        *,
-        seq_len: Count = 16,
-        test_seq_len: Count | None = None,
-        copies: Count = 3,
-        vocab_size: Count = 8,
-        train_size: Count = 8000,
-        held_out_size: Count = 500,
-        target_accuracy: Proportion = 0.99,
-        seed: Seed = 0,
-    ) -> None:
+    def __init__(self, *, copies: Count = 3, vocab_size: Count = 8, **options: Any) -> None:
+        super().__init__(**options)
         if vocab_size < 4:
             raise MinrankError(
                 f"task.vocab_size={vocab_size} must hold a blank, a marker and two tokens to copy. "
                 "Use 4 or more."
             )
-        for key, length in lengths(seq_len, test_seq_len).items():
+        for key, length in self.lengths.items():
             if length <= 2 * copies:
                 raise MinrankError(
                     f"{key}={length} is too short for task.copies={copies}, a marker and the "
                     f"answers. Raise it to {2 * copies + 1} or more, or lower task.copies."
                 )
-        super().__init__(
-            seq_len=seq_len,
-            test_seq_len=test_seq_len,
-            tokens=vocab_size,
-            train_size=train_size,
-            held_out_size=held_out_size,
-            target_accuracy=target_accuracy,
-            seed=seed,
-        )
-        self.copies, self.vocab_size = copies, vocab_size
+        self.vocab_size = self.token_count = vocab_size
+        self.copies = copies
 
     def draw_sequences(self, rng: np.random.Generator, size: int, length: int) -> tuple[Ids, Ids]:
         marker = length - self.copies - 1

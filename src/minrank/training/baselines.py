@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from minrank.models.backbone import unpad
 from minrank.models.base import Model
-from minrank.models.encoders import unpad
 from minrank.signature import IGNORED, Signature, Split
 from minrank.store.out import Fits
 from minrank.tasks.base import Task, take

@@ -11,12 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from minrank.data.standardise import LazyTensor
 from minrank.models.backbone import Backbone
 from minrank.models.base import Model, predict
 from minrank.signature import IGNORED, Split
 from minrank.store.run import Scores
-from minrank.tasks.base import Task, scored_counts, take
+from minrank.tasks.base import Task, loaded, scored_counts, take
 from minrank.tasks.overlaps import OverlapTask
 
 _LABELS_AT_ONCE = 2**18
@@ -55,7 +54,7 @@ def narrowed(split: Split, model: Model, task: Task) -> Split:
 
     The model then predicts only there, which saves most of a step with a large vocabulary.
     """
-    if not _can_narrow(model, task) or isinstance(split["y"], LazyTensor):
+    if not _can_narrow(model, task) or not isinstance(split["y"], Tensor):
         return split
     if isinstance(task, OverlapTask):
         return split | {"at": torch.tensor(task.only_scored).repeat(len(split["x"]), 1)}
@@ -171,7 +170,7 @@ def predictions(
     if has_position_means(task):
         yield from predicted
     else:
-        yield torch.cat([prediction for prediction, _ in predicted]), split
+        yield torch.cat([prediction for prediction, _ in predicted]), loaded(split)
 
 
 def inputs_on(batch: Split, device: torch.device) -> Split:
@@ -219,7 +218,7 @@ def _resampled(
     """Return the metric on bootstrap resamples of the groups. Every run gets the same resamples."""
     prediction = torch.cat([own for own, _ in predictions(model, task, split, device)])
     groups, rows = groups_of(split), np.arange(len(prediction))
-    if not split["y"].is_floating_point() and prediction.shape[:-1] == split["y"].shape:
+    if not split["y"].dtype.is_floating_point and prediction.shape[:-1] == split["y"].shape:
         # One more sequence, answered wrongly, so that a few right answers do not pass for certainty.
         prediction = torch.cat([prediction, prediction[:1].roll(1, dims=-1)])
         groups, rows = np.append(groups, groups.max() + 1), np.append(rows, 0)

@@ -111,7 +111,7 @@ def scored_positions(batch: Any) -> Tensor:
     return scored_counts(split).sum()
 
 
-def shares(counts: Sequence[Tensor]) -> Tensor:
-    """Return each batch's share of its step, along the first axis."""
+def batch_weights(counts: Sequence[Tensor]) -> Tensor:
+    """Return the fraction of its step that each batch is, along the first axis."""
     stacked = torch.stack(list(counts)).cpu().double()
     return stacked / stacked.sum(0).clamp(min=1)

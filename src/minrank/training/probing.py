@@ -46,7 +46,7 @@ def _summary(task: Task) -> dict[str, Tensor]:
         sums = {}
         for name, split in zip(("train", "held_out"), task.splits, strict=True):
             size = len(split["x"])
-            per_row = sum(array.numel() for array in split.values()) // size
+            per_row = sum(array.shape.numel() for array in split.values()) // size
             count = max(1, min(size, _MOST_ROWS, _MOST_NUMBERS // per_row))
             for key, rows in take(split, torch.arange(count) * size // count).items():
                 rows = rows.detach().cpu().reshape(count, -1).double().nan_to_num(0, 0, 0)

@@ -25,7 +25,6 @@ from minrank.errors import MinrankError
 from minrank.models.base import Model
 from minrank.tasks.base import BatchOrder, Task, take
 from minrank.training import fitting, interrupts, weight_hooks
-from minrank.training.fitting import scored_positions, shares
 from minrank.training.run_state import RunState
 
 VALIDATION_HOOKS = ["validation_step", *(n for n in vars(ModelHooks) if "on_validation" in n)]
@@ -65,7 +64,7 @@ def train_alone(run: RunState) -> None:
         ) as trainer,
         suppress(_Pause),
     ):
-        trainer.fit(model, datamodule=_in_epochs(run, follow.shares))
+        trainer.fit(model, datamodule=_in_epochs(run, follow.fractions))
     # Lightning has moved the model to the CPU.
     model.to(run.device)
     follow.copy_states(trainer)
@@ -80,18 +79,18 @@ def train_alone(run: RunState) -> None:
     run.settle(("ok", "stopped early: by a callback or the model"))
 
 
-def _in_epochs(run: RunState, step_shares: deque[float]) -> Task:
-    """Return the run's task, with its batches cut into epochs that end at the evaluations."""
+def _in_epochs(run: RunState, fractions: deque[float]) -> Task:
+    """Return the run's task, with its batches divided into epochs that end at the evaluations."""
     task = copy.copy(run.task)
     vars(task)["splits"] = run.parts.train, run.parts.validation
     task.validation_share, task.batch_size = None, run.spec.trainer.batch_size
     task.order = _Batches(run.order(run.spec.trainer.max_steps - run.step), run.batches_per_step)
-    vars(task)["train_dataloader"] = partial(_Epoch, run, _endless(task), step_shares)
+    vars(task)["train_dataloader"] = partial(_Epoch, run, _endless(task), fractions)
     return task
 
 
 class _Batches:
-    """The rows of each step, cut into the batches that it accumulates."""
+    """The rows of each step, divided into the batches that it accumulates."""
 
     def __init__(self, steps: BatchOrder, per_step: int) -> None:
         self.steps, self.per_step = steps, per_step
@@ -116,10 +115,10 @@ def _endless(task: Task) -> Iterator[Any]:
 
 
 class _Epoch:
-    """Where a step has several batches, it adds the share of each to `step_shares` beforehand."""
+    """Where a step has several batches, it adds the weight of each to `fractions` beforehand."""
 
-    def __init__(self, run: RunState, batches: Iterator[Any], step_shares: deque[float]) -> None:
-        self.run, self.batches, self.step_shares = run, batches, step_shares
+    def __init__(self, run: RunState, batches: Iterator[Any], fractions: deque[float]) -> None:
+        self.run, self.batches, self.fractions = run, batches, fractions
         per_step = run.batches_per_step
         self.first, self.length = run.step * per_step, run.steps_to_evaluation * per_step
 
@@ -130,7 +129,8 @@ class _Epoch:
         drawn = self._drawn()
         while step := list(islice(drawn, self.run.batches_per_step)):
             if len(step) > 1:
-                self.step_shares.extend(shares([scored_positions(b) for b in step]).tolist())
+                counts = [fitting.scored_positions(batch) for batch in step]
+                self.fractions.extend(fitting.batch_weights(counts).tolist())
             yield from step
 
     def _drawn(self) -> Iterator[Any]:
@@ -185,7 +185,7 @@ class _Follow(Callback):
         self.run, self.logged = run, logged
         self.sets_rate = type(run.model).configure_optimizers is Model.configure_optimizers
         self.per_step = run.batches_per_step
-        self.shares: deque[float] = deque()
+        self.fractions: deque[float] = deque()
         self.weight = 1.0
         self.losses: list[float] = []
         self.measured: weight_hooks.Weights = {}
@@ -232,7 +232,7 @@ class _Follow(Callback):
     ) -> None:
         if self.per_step > 1:
             # Lightning divides each loss by the number of batches in a step.
-            self.weight = self.per_step * self.shares.popleft()
+            self.weight = self.per_step * self.fractions.popleft()
         if batch_idx % self.per_step:
             return
         run = self.run

@@ -5,13 +5,12 @@ rows: the losses are summed, so each row gets its own gradient, and the optimize
 entry. A NaN therefore stays in its row.
 """
 
-import itertools
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from itertools import groupby
+from itertools import count, groupby
 
 import torch
 from lightning import LightningModule
@@ -30,7 +29,6 @@ from minrank.signature import Split
 from minrank.tasks.base import Task, take
 from minrank.training import fitting, interrupts
 from minrank.training.evaluation import activations
-from minrank.training.fitting import scored_positions, shares
 from minrank.training.run_state import RunState, contained
 from minrank.training.single_run import VALIDATION_HOOKS
 
@@ -86,7 +84,7 @@ def why_not_stacked(spec: RunSettings) -> str | None:
 def train_stack(runs: Sequence[RunState]) -> None:
     """Train the runs to their ends, except those that turn out not to work under vmap."""
     with fitting.trainer(runs[0].device) as trainer:
-        trainer.fit(Stack(runs), train_dataloaders=itertools.count())
+        trainer.fit(Stack(runs), train_dataloaders=count())
 
 
 class Stack(LightningModule):
@@ -268,7 +266,7 @@ def advance(runs: Sequence[RunState], *, verify: bool) -> list[tuple[RunState, i
     history = []
     for offset in range(steps):
         step, terms = batches_at(offset), []
-        weights = shares([_scored(batches) for batches in step]) if len(step) > 1 else None
+        weights = fitting.batch_weights(list(map(_scored, step))) if len(step) > 1 else None
         for index, batches in enumerate(step):
             losses = losses_on(batches, offset)
             if weights is not None:
@@ -306,7 +304,7 @@ def _for_the_only_run(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _scored(batches: Sequence[Split]) -> Tensor:
     """Return a count for each run."""
-    return _cat([vmap(scored_positions)(batch).cpu() for batch in batches])
+    return _cat([vmap(fitting.scored_positions)(batch).cpu() for batch in batches])
 
 
 def _inputs(batches: Sequence[Split]) -> Split:

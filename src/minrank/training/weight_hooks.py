@@ -45,7 +45,7 @@ def make_pruning_permanent(model: nn.Module) -> None:
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:
     """Those of `trainer.callbacks`, and the model's own."""
-    return vars(trainer)["callbacks"]
+    return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
 
 
 def averages_weights(trainer: Trainer) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
 
+import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
@@ -110,6 +111,11 @@ class Mixer(nn.Module):
             return o.sum(-3) if self.shape.heads > 1 else o.squeeze(-3)
         side_by_side = o.transpose(-2, -3).flatten(-2)
         return self.projection(side_by_side) if self.shape.join == "project" else side_by_side
+
+
+def widened(x: Tensor) -> Tensor:
+    """Return `x` in float32 or better. Half precision loses a long sum's terms, and overflows."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def padding_last(x: Float[Tensor, "b n w"], mask: Mask) -> Float[Tensor, "b n w"]:

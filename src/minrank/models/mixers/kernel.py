@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from minrank.errors import MinrankError
 from minrank.limits import Count
 from minrank.models.mixers.attention import AttentionMixer
-from minrank.models.mixers.base import Mask, MixerShape
+from minrank.models.mixers.base import Mask, MixerShape, widened
 from minrank.models.mixers.feature_maps import (
     FEATURE_MAPS,
     Cosformer,
@@ -91,8 +91,8 @@ class KernelMixer(AttentionMixer):
         self, x: Float[Tensor, "b n w"], mask: Mask, asking: Float[Tensor, "b k w"] | None = None
     ) -> tuple[Features, Features]:
         """Return the features of queries and keys, or their logarithms, in float32 or better."""
-        q = _widened(self.split_heads(self.query(x if asking is None else asking)))
-        k = _widened(self.split_heads(self.key(x)))
+        q = widened(self.split_heads(self.query(x if asking is None else asking)))
+        k = widened(self.split_heads(self.key(x)))
         with torch.autocast(x.device.type, enabled=False):
             q, k = self.feature_map.of_queries(q), self.feature_map(k)
         if mask is not None:
@@ -144,7 +144,7 @@ class KernelMixer(AttentionMixer):
         return self._mix(*self.features(x, mask), values, mask)
 
     def _mix(self, q: Features, k: Features, values: Tensor, mask: Mask) -> Tensor:
-        phi, v = self.feature_map, _widened(values)
+        phi, v = self.feature_map, widened(values)
         sees_all = mask is None and not self.shape.causal
         if phi.logarithmic and sees_all and q.shape[-2] * k.shape[-2] <= _FEW_PAIRS:
             return pairwise_means(q, k, v).to(values.dtype)
@@ -164,11 +164,6 @@ class KernelMixer(AttentionMixer):
         else:
             o = total * (normaliser / (normaliser.square() + _SLACK))
         return o.to(values.dtype)
-
-
-def _widened(x: Tensor) -> Tensor:
-    """Half precision would lose a long sum's later terms, and overflow on products."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def quantise(x: Tensor, bits: int) -> Tensor:

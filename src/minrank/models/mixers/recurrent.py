@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from minrank.errors import MinrankError
-from minrank.models.mixers.base import Mask, Mixer, MixerShape, back_in_place, padding_last
+from minrank.models.mixers.base import Mask, Mixer, MixerShape, back_in_place, padding_last, widened
 from minrank.models.mixers.recurrence import CHANNEL_CHUNK, CHUNK
 
 Tokens = Float[Tensor, "b n inputs"]
@@ -147,7 +147,7 @@ class RmsNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(size))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.to(torch.promote_types(x.dtype, torch.float32))
+        x = widened(x)
         normed = x * ((x * x).mean(-1, keepdim=True) + _NORM_SLACK).rsqrt()
         return (normed * self.weight).to(self.weight.dtype)
 

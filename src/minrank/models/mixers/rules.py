@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.functional import logsigmoid, pad, silu
 
 from minrank.limits import Count, Whole
-from minrank.models.mixers.base import MixerShape
+from minrank.models.mixers.base import MixerShape, widened
 from minrank.models.mixers.recurrence import recurrence
 from minrank.models.mixers.recurrent import (
     Heads,
@@ -108,7 +108,7 @@ def _rotary(x: Heads) -> Heads:
 
     At an odd rank, the last channel stays as it is.
     """
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    x = widened(x)
     n, pairs = x.shape[-2], x.shape[-1] // 2
     # In float32, the angles of late positions would lose their last digits.
     speeds = _ROTARY_BASE ** (-torch.arange(pairs, dtype=torch.float64) / pairs)
@@ -198,5 +198,5 @@ class Kda(DeltaNet):
 
 def _unit(x: Heads) -> Heads:
     """Half precision would leave a key longer than 1, and the state could then grow."""
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    x = widened(x)
     return x * ((x * x).sum(-1, keepdim=True) + _LENGTH_SLACK).rsqrt()
