@@ -83,7 +83,7 @@ def report_memory(path: Path) -> None:
     files_before = status("RssFile")
     task = minrank.FileTask(path=str(path))
     estimate = task.memory()
-    task.three_parts(0.2), task.criterion, task.describe()
+    task.train_validation_test(0.2), task.criterion, task.describe()
     # Pages of mapped files and of libraries are dropped when memory is short, so they do not count.
     peak = status("VmHWM") - before - (status("RssFile") - files_before)
     size = sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))

@@ -101,7 +101,7 @@ def bug(*_, **__):
     [
         ("minrank.tasks.planted.Teacher.generate", []),
         ("minrank.Hybrid.make_mixer", ["model=gla"]),
-        ("minrank.launch.plan.parts_of", []),
+        ("minrank.launch.plan.splits_of", []),
     ],
 )
 def test_a_bug_in_a_built_in_class_is_not_blamed_on_the_settings(cli, monkeypatch, ours, arguments):

@@ -160,7 +160,7 @@ def test_a_files_own_three_parts_are_used():
     own = {"X_val": X[15:22], "Y_val": Y[15:22], "X_test": X[22:], "Y_test": Y[22:]}
     np.savez("data.npz", X=X[:15], Y=Y[:15], **own)
     task = minrank.FileTask(path="data.npz")
-    for part, y in zip(task.three_parts(0.2), np.split(Y, [15, 22]), strict=True):
+    for part, y in zip(task.train_validation_test(0.2), np.split(Y, [15, 22]), strict=True):
         np.testing.assert_allclose(task.units.decode_y(part["y"]), y, atol=1e-5)
     assert len(task.splits[1]["x"]) == 8
 

@@ -115,7 +115,9 @@ def train(data, out="out", steps=5, **arguments):
 
 def assert_same(task, expected):
     assert task.signature == expected.signature
-    torch.testing.assert_close(task.three_parts(0.2), expected.three_parts(0.2), rtol=0, atol=0)
+    torch.testing.assert_close(
+        task.train_validation_test(0.2), expected.train_validation_test(0.2), rtol=0, atol=0
+    )
     assert task.criterion == expected.criterion
 
 
@@ -201,10 +203,10 @@ def test_large_arrays_are_read_a_batch_at_a_time(monkeypatch, name, launcher):
 def test_chunks_change_nothing(monkeypatch):
     path = npz(**arrays(*DATA["unequal vectors to vectors"]))
     whole = FileTask(path=path)
-    parts, criterion = whole.three_parts(0.2), whole.criterion
+    parts, criterion = whole.train_validation_test(0.2), whole.criterion
     monkeypatch.setattr("minrank.data.arrays.CHUNK_NUMBERS", 70)
     chunked = FileTask(path=path)
-    torch.testing.assert_close(chunked.three_parts(0.2), parts)
+    torch.testing.assert_close(chunked.train_validation_test(0.2), parts)
     assert chunked.criterion.baseline == pytest.approx(criterion.baseline)
 
 
@@ -213,7 +215,7 @@ def test_the_estimate_counts_loaded_arrays_and_not_mapped_ones():
     loaded, mapped = FileTask(path=npz(**named)), FileTask(path=folder(**named))
     assert loaded.memory() - mapped.memory() == sum(array.nbytes for array in named.values())
     assert mapped.memory() > sum(
-        a.nbytes for part in mapped.three_parts(0.2) for a in part.values()
+        a.nbytes for part in mapped.train_validation_test(0.2) for a in part.values()
     )
 
 

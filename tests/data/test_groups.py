@@ -32,7 +32,7 @@ def task_of(name="data.npz", keys=(), **arrays):
 def numbered(x, **arrays):
     """Return each part's sequences by their index, which is their target, and the parts and task."""
     task = task_of(X=x, Y=np.arange(len(x)) + 0.5, **arrays)
-    parts = task.three_parts(0.2)
+    parts = task.train_validation_test(0.2)
     return [task.units.decode_y(part["y"])[:, 0].long().numpy() for part in parts], parts, task
 
 
@@ -105,7 +105,7 @@ def test_a_long_series_is_split_by_time_with_no_input_or_target_shared(horizon, 
     first = starts(8000, 16 + horizon, stride)
     y = cut(series[:, :columns], first + 16, horizon)
     task = task_of(X=cut(series, first, 16), Y=y if horizon == 16 else y.reshape(len(y), -1))
-    parts, times = task.three_parts(0.2), []
+    parts, times = task.train_validation_test(0.2), []
     for part in parts:
         times.append(task.units.decode_y(part["y"]).flatten(1)[:, 0].round().long().numpy() - 16)
         assert set(np.diff(np.sort(times[-1]))) == {stride}
@@ -129,7 +129,7 @@ def test_a_series_that_stands_still_is_one_series():
 def test_recordings_with_one_label_each_are_never_split_by_time():
     first = starts(200, 16, 2, recordings=6)
     task = task_of(X=cut(noise(1200, 3), first, 16), Y=first // 200)
-    assert_apart(*(part["y"] for part in task.three_parts(0.2)))
+    assert_apart(*(part["y"] for part in task.train_validation_test(0.2)))
 
 
 def test_one_short_series_is_refused():
@@ -183,7 +183,7 @@ def test_groups_come_from_an_array_or_a_column():
     lines = [f"{i},{subjects[i]},{value},{i + 0.5}" for i in range(200) for value in x[i, :, 0]]
     Path("data.csv").write_text("\n".join(["sequence,subject,speed,y", *lines]))
     table = minrank.FileTask(path="data.csv", group_column="subject")
-    torch.testing.assert_close(table.three_parts(0.2), parts)
+    torch.testing.assert_close(table.train_validation_test(0.2), parts)
 
 
 @pytest.mark.parametrize(
@@ -245,7 +245,7 @@ def test_a_head_that_labels_the_windows_of_one_series_is_found():
 
 
 class Recordings(minrank.Task):
-    validation_share = 0.2
+    validation_fraction = 0.2
 
     def __init__(self, *, held_out: str = "whole", named: bool = False):
         super().__init__()
@@ -262,11 +262,11 @@ class Recordings(minrank.Task):
 
 @pytest.mark.parametrize("named", [False, True])
 def test_a_users_own_task_is_split_by_its_recordings(named):
-    parts = Recordings(named=named).three_parts(0.2)
+    parts = Recordings(named=named).train_validation_test(0.2)
     assert_apart(*(part["y"] for part in parts))
     assert [len(part["group"].unique()) for part in parts[1:]] == [3, 4]
     with pytest.raises(MinrankError, match="could pass by memory"):
-        Recordings(named=named, held_out="random").three_parts(0.2)
+        Recordings(named=named, held_out="random").train_validation_test(0.2)
 
 
 def test_a_users_own_task_is_told_what_was_set_aside(capsys):
@@ -284,5 +284,5 @@ def test_a_users_own_task_may_declare_its_sequences_independent():
     class Independent(Recordings):
         may_overlap = False
 
-    parts = Independent(held_out="random").three_parts(0.2)
+    parts = Independent(held_out="random").train_validation_test(0.2)
     assert [len(part["x"]) for part in parts] == [384, 96, 120]

@@ -83,7 +83,7 @@ def test_selective_copy_asks_for_the_tokens_in_order():
 @pytest.mark.parametrize("cls", TASKS)
 def test_only_training_is_at_the_training_length(cls):
     task, plain = cls(seq_len=16, test_seq_len=65), cls(seq_len=16)
-    parts = [*task.three_parts(0.1), task.fresh_draw(500)]
+    parts = [*task.train_validation_test(0.1), task.fresh_draw(500)]
     assert [part["x"].shape[1] for part in parts] == [16, 65, 65, 65]
     assert len({tuple(part["x"][0].tolist()) for part in parts}) == 4
     assert torch.equal(task.fresh_draw(500)["y"], parts[3]["y"])

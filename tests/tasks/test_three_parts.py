@@ -105,7 +105,7 @@ def test_a_task_that_scores_one_query_gets_only_that_prediction(make, causal, po
 def test_held_out_text_is_grouped_by_the_stretch_that_it_is_from():
     text = "".join(f"{number:05} " for number in range(3000))
     Path("text.txt").write_text(text)
-    train, *others = minrank.Text(path="text.txt", seq_len=16).three_parts(0.1)
+    train, *others = minrank.Text(path="text.txt", seq_len=16).train_validation_test(0.1)
     assert "group" not in train
     for part in others:
         assert part["group"].dtype == torch.int64

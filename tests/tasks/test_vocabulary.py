@@ -41,7 +41,7 @@ def test_training_meets_every_token_of_the_other_parts(kind):
     x, mask = ids if "ids" in kind else ids.astype(str), np.arange(8) < rng.integers(4, 9, (400, 1))
     np.savez("data.npz", X=x, Y=np.arange(400) + 0.5, attention_mask=mask)
     task = minrank.FileTask(path="data.npz")
-    train, _, test = parts = task.three_parts(0.2)
+    train, _, test = parts = task.train_validation_test(0.2)
     unknown = task.signature.input_size - 1
     assert train["x"].unique().tolist() == list(range(-1, unknown + 1))
     assert (train["x"] == unknown).any(1).float().mean() > 0.09

@@ -79,7 +79,7 @@ def draft(point: Point, hashes: Hashes) -> RunSettings:
         "trainer.max_steps": task.max_steps,
         "trainer.batch_size": task.batch_size,
         "trainer.gradient_clip": task.gradient_clip,
-        "trainer.validation": task.validation_share,
+        "trainer.validation": task.validation_fraction,
         "optimizer.lr": task.lr,
     }
     point = dict(point) | {key: value for key, value in recipe.items() if point.get(key) is None}

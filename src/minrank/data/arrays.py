@@ -38,7 +38,7 @@ CHUNK_NUMBERS = 2**20
 
 
 @dataclass(frozen=True)
-class Contents:
+class NamedArrays:
     """What a file holds, as arrays named from `NAMES`."""
 
     arrays: dict[str, np.ndarray]
@@ -52,6 +52,8 @@ class Contents:
     """The most memory that reading took, if that is more than the arrays take."""
     revisions: list[str] = field(default_factory=list)
     """A word for each way in which earlier releases misread this file. They enter a run's id."""
+    validation_source: str = ""
+    """Which sequences the user gave for validation, in the file's own names: "from x_valid"."""
 
 
 def listed(names: Collection[Any]) -> str:
@@ -66,7 +68,7 @@ def listed(names: Collection[Any]) -> str:
     return f"{', '.join(words[: _MOST_LISTED - 2])}, ..., {words[-1]} ({len(words)} in all)"
 
 
-def read_arrays(path: Path, required: Collection[str], optional: Collection[str]) -> Contents:
+def read_arrays(path: Path, required: Collection[str], optional: Collection[str]) -> NamedArrays:
     """Return the named arrays in their own number types. Names match in any case."""
     kind = format_of(path)
     if kind in ("parquet", "text"):
@@ -108,8 +110,8 @@ def _load_tensors(path: Path, kind: str) -> Mapping[Any, Any]:
 
 def _select(
     path: Path, stored: Mapping[Any, Any], required: Collection[str], optional: Collection[str]
-) -> Contents:
-    arrays, unused, revisions = {}, list(stored), []
+) -> NamedArrays:
+    arrays, unused, revisions, source = {}, list(stored), [], ""
     for name in dict.fromkeys((*required, *optional)):
         keys = keys_for(name, unused)
         if len(keys) > 1:
@@ -120,6 +122,8 @@ def _select(
             arrays[name] = composed(written)
             if arrays[name] is not written:
                 revisions = ["unicode"]
+            if name == "X_val":
+                source = f"from {keys[0]}"
             unused.remove(keys[0])
         elif name in required:
             fix = (
@@ -128,7 +132,8 @@ def _select(
             raise MinrankError(
                 f"{path} has no array named {name}; it holds {listed(stored)}. {fix}"
             )
-    return Contents(arrays, [f"Not used: {listed(unused)}."] if unused else [], revisions=revisions)
+    notes = [f"Not used: {listed(unused)}."] if unused else []
+    return NamedArrays(arrays, notes, revisions=revisions, validation_source=source)
 
 
 def keys_for(name: str, keys: Collection[Any]) -> list[Any]:
@@ -244,7 +249,7 @@ def padded(values: np.ndarray, lengths: np.ndarray, length: int) -> np.ndarray:
         len(lengths) * length * values[:1].nbytes,
         available_memory(),
         f"Padding {len(lengths):,} sequences to the longest, of {length:,} positions,",
-        "Cut or drop the longest sequences.",
+        "Truncate or drop the longest sequences.",
     )
     rows = np.zeros((len(lengths), length, *values.shape[1:]), values.dtype)
     rows[np.arange(length) < lengths[:, None]] = values
@@ -252,9 +257,9 @@ def padded(values: np.ndarray, lengths: np.ndarray, length: int) -> np.ndarray:
 
 
 def padded_lengths(lengths: Mapping[str, np.ndarray]) -> dict[str, int]:
-    """Return the length to pad each part to, given its sequences' lengths. Training's key is "".
+    """Return the length to pad each set to, given its sequences' lengths. Training's key is "".
 
-    A held-out part keeps a greater length if most of its sequences pass all training sequences, or
+    A held-out set keeps a greater length if most of its sequences pass all training sequences, or
     if those share one length. Otherwise it has the longest sequence by chance, and a model must be
     built for that.
 
@@ -329,7 +334,7 @@ def _lengths(key: str, given: Any) -> np.ndarray | None:
 
 
 def _by_position(lengths: dict[str, np.ndarray], x: str, suffix: str) -> list[str]:
-    """Return the keys of a part's arrays that have a value for each position of its inputs `x`."""
+    """Return the keys of a set's arrays that have a value for each position of its inputs `x`."""
     keys, own = [x], lengths[x]
     for name in ("Y", "mask", "attention_mask"):
         for key in keys_for(name + suffix, lengths):

@@ -6,17 +6,17 @@ from typing import Literal
 
 import numpy as np
 
-from minrank.data.arrays import Contents, padded, padded_lengths
+from minrank.data.arrays import NamedArrays, padded, padded_lengths
 from minrank.data.files import MAP_INSTEAD
 from minrank.data.layout import Targets
 from minrank.data.roles import ColumnKeys, Inputs, Roles, assign_roles, describe_roles, plain_name
 from minrank.data.spelling import LARGEST_EXACT, first_gap
-from minrank.data.table import Column, Table
+from minrank.data.table import Column, FileTable
 from minrank.errors import MinrankError, counted
 from minrank.limits import available_memory, require_memory
 from minrank.signature import IGNORED
 
-# What holds for this share of a table is its rule, and an exception is more likely a slip.
+# What holds for this fraction of a table is its rule, and an exception is more likely a slip.
 _NEARLY_ALL = 0.9
 # DuckDB's copy of a value, and ours in float64 as they are gathered, ordered and padded.
 _BYTES_TO_READ_A_VALUE = 40
@@ -25,11 +25,11 @@ _SUFFIXES = {"train": "", "training": "", "test": "_test"} | dict.fromkeys(
 )
 
 # Whether a lone column may hold labels or tokens: as the user said, as its values tell, or not.
-_Names = Literal["said", "maybe", "no"]
+_AreNames = Literal["said", "maybe", "no"]
 
 
 @dataclass(frozen=True)
-class _Sequences:
+class _RowOrder:
     lengths: np.ndarray
     first_rows: np.ndarray
     order: np.ndarray
@@ -37,8 +37,13 @@ class _Sequences:
 
 
 def table_arrays(
-    table: Table, keys: ColumnKeys, *, targets: Targets, per_sequence: bool | None, next_token: bool
-) -> Contents:
+    table: FileTable,
+    keys: ColumnKeys,
+    *,
+    targets: Targets,
+    per_sequence: bool | None,
+    next_token: bool,
+) -> NamedArrays:
     """Return the arrays that a file of the same data would hold."""
     roles = assign_roles(table, keys, next_token)
     reading_bytes = _BYTES_TO_READ_A_VALUE * sum(map(table.count_values, table.columns))
@@ -53,7 +58,7 @@ def table_arrays(
             )
     else:
         lengths = table.lengths(roles.inputs[0])
-        sequences = _Sequences(lengths, np.arange(len(lengths)), np.arange(lengths.sum()))
+        sequences = _RowOrder(lengths, np.arange(len(lengths)), np.arange(lengths.sum()))
         for column in roles.inputs + roles.masks:
             _require_lengths(table, column, lengths, roles.inputs[0].name)
     by_position = {plain_name(column.name): table.values(column) for column in roles.masks}
@@ -67,7 +72,7 @@ def table_arrays(
         by_sequence["groups"] = _groups(table, roles, roles.group, sequences)
     if np.ptp(sequences.lengths):
         by_position.setdefault("attention_mask", np.ones(sequences.lengths.sum(), bool))
-    arrays = _parts(table, by_position, by_sequence, sequences, suffixes)
+    arrays = _sets(table, by_position, by_sequence, sequences, suffixes)
     sources = {name: own for name, own in (("X", roles.inputs), ("Y", roles.targets)) if own}
     numeric = [c for name, own in sources.items() if arrays[name].dtype.kind != "U" for c in own]
     table.check_decimal_marks(numeric)
@@ -82,11 +87,15 @@ def table_arrays(
     others = (roles.sequence, roles.position, roles.group)
     if any(table.is_numbers_with_underscores(column) for column in read if column not in others):
         table.revisions.add("labels")
+    source = ""
+    if roles.split and "_val" in suffixes:
+        words = np.unique(np.char.strip(table.texts(roles.split)[suffixes == "_val"]))
+        source = f"whose {roles.split.name} is {' or '.join(words)}"
     notes, revisions = table.notes + notes, sorted(table.revisions)
-    return Contents(arrays, notes, per_sequence, columns, reading_bytes, revisions)
+    return NamedArrays(arrays, notes, per_sequence, columns, reading_bytes, revisions, source)
 
 
-def _suffixes(table: Table, split: Column | None) -> np.ndarray:
+def _suffixes(table: FileTable, split: Column | None) -> np.ndarray:
     """Return how the names of the arrays end that each row goes into."""
     if split is None:
         return np.full(len(table.row_numbers), "")
@@ -99,8 +108,8 @@ def _suffixes(table: Table, split: Column | None) -> np.ndarray:
 
 
 def _by_position(
-    table: Table, sequence: Column, position: Column | None, suffixes: np.ndarray
-) -> _Sequences:
+    table: FileTable, sequence: Column, position: Column | None, suffixes: np.ndarray
+) -> _RowOrder:
     """Sequences keep the file's order. If their rows are mixed, they are sorted by name."""
     names = table.texts(sequence)
     _, first, ids = np.unique(np.char.add(names, suffixes), return_index=True, return_inverse=True)
@@ -139,10 +148,10 @@ def _by_position(
     if clock is not None and (np.lexsort((clock, ids)) != order).any():
         table.revisions.add("offsets")
     lengths = np.bincount(ids)
-    return _Sequences(lengths, order[lengths.cumsum() - lengths], order)
+    return _RowOrder(lengths, order[lengths.cumsum() - lengths], order)
 
 
-def _groups(table: Table, roles: Roles, group: Column, sequences: _Sequences) -> np.ndarray:
+def _groups(table: FileTable, roles: Roles, group: Column, sequences: _RowOrder) -> np.ndarray:
     """Return a number for each sequence, which is equal where the column's value is."""
     names = table.texts(group)
     if roles.sequence:
@@ -158,7 +167,7 @@ def _groups(table: Table, roles: Roles, group: Column, sequences: _Sequences) ->
     return np.unique(names[sequences.first_rows], return_inverse=True)[1]
 
 
-def _require_lengths(table: Table, column: Column, lengths: np.ndarray, whose: str) -> None:
+def _require_lengths(table: FileTable, column: Column, lengths: np.ndarray, whose: str) -> None:
     own = table.lengths(column)
     if (own != lengths).any():
         row = int((own != lengths).argmax())
@@ -171,13 +180,13 @@ def _require_lengths(table: Table, column: Column, lengths: np.ndarray, whose: s
 
 
 def _lone_column(
-    table: Table, column: Column, names: _Names, fix: str, targets: bool
+    table: FileTable, column: Column, names: _AreNames, fix: str, targets: bool
 ) -> np.ndarray:
     """Return labels or tokens as text, unless numbers tell them apart as well."""
     if not table.is_number(column).all():
         # Among words, a few numbers are words too. Among numbers, a word is a mistake.
         if names == "said" or (
-            table.share_of_numbers(column) <= 0.5
+            table.numeric_fraction(column) <= 0.5
             and first_gap(table.texts(column), targets=targets) is None
         ):
             return table.texts(column)
@@ -201,7 +210,13 @@ def _lone_column(
 
 
 def _values(
-    table: Table, columns: list[Column], depth: int, names: _Names, fix: str, *, targets: bool
+    table: FileTable,
+    columns: list[Column],
+    depth: int,
+    names: _AreNames,
+    fix: str,
+    *,
+    targets: bool,
 ) -> np.ndarray:
     """Return the columns side by side. Lists deeper than `depth` are vectors."""
     values = []
@@ -220,10 +235,10 @@ def _values(
     return values[0] if len(values) == 1 else np.column_stack(values)
 
 
-def _inputs(table: Table, roles: Roles, kind: Inputs, masks: list[np.ndarray]) -> np.ndarray:
+def _inputs(table: FileTable, roles: Roles, kind: Inputs, masks: list[np.ndarray]) -> np.ndarray:
     """A lone column of whole numbers or of text is tokens, unless `kind` says otherwise."""
     lone = len(roles.inputs) == 1
-    names: _Names = "maybe" if kind is None else "said" if kind == "tokens" else "no"
+    names: _AreNames = "maybe" if kind is None else "said" if kind == "tokens" else "no"
     fix = "set task.inputs=tokens" if lone else "leave that column out of task.input_columns"
     x = _values(table, roles.inputs, 0 if roles.sequence else 1, names, fix, targets=False)
     if kind == "tokens" and x.ndim > 1:
@@ -239,11 +254,15 @@ def _inputs(table: Table, roles: Roles, kind: Inputs, masks: list[np.ndarray]) -
 
 
 def _targets(
-    table: Table, roles: Roles, sequences: _Sequences, targets: Targets, per_sequence: bool | None
+    table: FileTable,
+    roles: Roles,
+    sequences: _RowOrder,
+    targets: Targets,
+    per_sequence: bool | None,
 ) -> tuple[np.ndarray, bool]:
     """Return the targets, and whether there is one for each sequence."""
     first, lengths = roles.targets[0], sequences.lengths
-    names: _Names = "maybe" if targets == "auto" else "said" if targets == "labels" else "no"
+    names: _AreNames = "maybe" if targets == "auto" else "said" if targets == "labels" else "no"
     fix = "set task.targets=labels if these are classes" if len(roles.targets) == 1 else ""
     if roles.sequence:
         y = _values(table, roles.targets, 0, names, fix, targets=True)
@@ -266,7 +285,7 @@ def _targets(
 
 
 def _is_repeated(
-    table: Table, roles: Roles, y: np.ndarray, sequences: _Sequences, expected: bool | None
+    table: FileTable, roles: Roles, y: np.ndarray, sequences: _RowOrder, expected: bool | None
 ) -> bool:
     """Whether all rows of each sequence have the same target. A few exceptions are refused."""
     lengths, firsts = sequences.lengths, y[sequences.first_rows]
@@ -291,14 +310,14 @@ def _is_repeated(
     return False
 
 
-def _parts(
-    table: Table,
+def _sets(
+    table: FileTable,
     by_position: dict[str, np.ndarray],
     by_sequence: dict[str, np.ndarray],
-    sequences: _Sequences,
+    sequences: _RowOrder,
     suffixes: np.ndarray,
 ) -> dict[str, np.ndarray]:
-    """Return the arrays of each part, with a row for each sequence."""
+    """Return the arrays of each set, with a row for each sequence."""
     lengths, suffixes = sequences.lengths, suffixes[sequences.first_rows]
     if "" not in suffixes:
         raise MinrankError(f"No row of {table.path} has the split train. Mark some rows so.")

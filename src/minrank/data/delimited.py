@@ -11,7 +11,7 @@ from pathlib import Path
 from minrank.errors import MinrankError
 
 _QUOTED = r'"((?:[^"]++|"")*+)"'
-# The lines of a cell are rows of the table if this share of them look like its other rows.
+# The lines of a cell are rows of the table if this fraction of them look like its other rows.
 _MOST_LINES = 0.75
 _CELLS_TO_COMPARE = 20_000
 

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from minrank.data.arrays import chunks
-from minrank.data.windows import SequenceRows, Windows, components, find_windows, first_equal
+from minrank.data.windows import Placement, SequenceRows, components, find_windows, first_equal
 from minrank.errors import MinrankError, counted
 from minrank.signature import Split
 
-# A series is split by time if it has over this share of a part, and is this many windows long.
+# A series is split by time if it has over this fraction of a set, and is this many windows long.
 _DOMINANT, _LONG = 0.1, 5
 # Blocks of time, in windows' lengths: as long as the first, or as the second where that gives few.
 _BLOCK, _SHORTEST_BLOCK = 4, 2
 _FEW_BLOCKS, _MOST_BLOCKS = 12, 30
-# The most that may be set aside of a given split: of its earlier part, and of its later one.
+# The most that may be set aside of a given split: of its earlier set, and of its later one.
 _MOST_OF_EARLIER, _MOST_OF_LATER = 0.25, 0.5
 _PAIRS_TRIED, _MOST_COLUMNS = 8, 1000
 # From this many groups, two are held out at least, since one gives no interval.
@@ -30,7 +30,7 @@ _ENOUGH_FOR_TWO = 5
 
 @dataclass(frozen=True)
 class Groups:
-    """How the sequences of one part depend on each other, and on those of other parts."""
+    """How the sequences of one set depend on each other, and on those of other sets."""
 
     group: np.ndarray
     """Equal for sequences that overlap, are copies or have one name, directly or through others."""
@@ -65,11 +65,11 @@ class Groups:
         return replace(self, group=group)
 
     def divide(
-        self, share: float, seed: int, most: float = math.inf
+        self, fraction: float, seed: int, most: float = math.inf
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return which sequences remain and which are held out. Some between the two are neither.
 
-        A random share of the groups is held out, and the end of each long series.
+        A random fraction of the groups is held out, and the end of each long series.
         """
         held, size = np.zeros(len(self.group), bool), len(self.group)
         # Copies count once, since they lie at one place.
@@ -81,12 +81,12 @@ class Groups:
             _, first, own = np.unique(self.group[drawn], return_index=True, return_inverse=True)
             weight = np.where(self.linked, sizes, 1)[drawn][first].mean()
             fewest = 2 if self.linked.any() and len(first) >= _ENOUGH_FOR_TWO else 1
-            count = max(round(min(share * len(first), most / weight)), fewest)
+            count = max(round(min(fraction * len(first), most / weight)), fewest)
             order = np.random.default_rng(seed).permutation(len(first))
             held[drawn] = order[first.argsort().argsort()[own]] < min(count, len(first) - 1)
         for series in self._timed_series():
             starts = np.sort(self.start[series])
-            count = max(1, round(min(share, most / size) * len(starts)))
+            count = max(1, round(min(fraction, most / size) * len(starts)))
             held[series] = self.start[series] >= starts[-count]
         return ~held & ~self.shares_with(self[held]), held
 
@@ -119,7 +119,7 @@ def find_groups(
     targets: Sequence[np.ndarray],
     names: Sequence[np.ndarray | None],
 ) -> list[Groups]:
-    """Return the groups of each part, given its inputs, its targets and the user's own groups."""
+    """Return the groups of each set, given its inputs, its targets and the user's own groups."""
     windows, sizes = find_windows(inputs), [len(part) for part in inputs]
     name = np.full(sum(sizes), -1)
     if given := [own for own in names if own is not None]:
@@ -150,7 +150,7 @@ def without_leaks(
 ) -> tuple[list[np.ndarray], list[str]]:
     """Return which sequences of a given split to keep, and sentences on those that are set aside.
 
-    Of two parts that share something, the one that loses the smaller share gives way.
+    Of two sets that share something, the one that loses the smaller fraction gives way.
     """
     kept, notes = [np.ones(len(part.group), bool) for part in parts], []
     for later in range(1, len(parts)):
@@ -174,7 +174,7 @@ def without_leaks(
             kept[one] &= ~leaks[one]
             notes.append(
                 f"Set aside {counted(int(leaks[one].sum()), titles[one] + ' sequence')} for "
-                f"sharing {what} with the {titles[earlier + later - one]} part."
+                f"sharing {what} with the {titles[earlier + later - one]} set."
             )
     return kept, notes
 
@@ -184,7 +184,7 @@ def require_groups(source: str, parts: Sequence[Groups]) -> None:
     if not all(len(part.group) for part in parts) and any(part.linked.any() for part in parts):
         raise MinrankError(
             f"The sequences of {source} overlap or share groups, and too few are independent of "
-            "each other for a training, a validation and a test part. Give more groups or "
+            "each other for a training, a validation and a test set. Give more groups or "
             "recordings, or a series that is many windows long."
         )
 
@@ -224,7 +224,7 @@ def _laid_out(
     return np.asarray(offsets[own] + start)
 
 
-def _horizon(windows: Windows, y: np.ndarray) -> int:
+def _horizon(windows: Placement, y: np.ndarray) -> int:
     """Return how many steps past a window its targets may lie, as they do in a forecast."""
     pairs, longest = np.transpose(windows.neighbours(len(y))), int(windows.length.max())
     if y.ndim == 1 or not len(pairs):
@@ -241,7 +241,7 @@ def _horizon(windows: Windows, y: np.ndarray) -> int:
 
 
 def _long_series(part: Groups, y: np.ndarray) -> list[int]:
-    """Return the groups to split by time: those that are too large a share to hold out whole."""
+    """Return the groups to split by time: those that are too large a fraction to hold out whole."""
     found = []
     for group in np.flatnonzero(np.bincount(part.group) > _DOMINANT * len(part.group)):
         rows = np.flatnonzero(part.group == group)
@@ -259,21 +259,21 @@ class OwnSplit:
     train: Split
     held_out: Split
     groups: Groups | None = None
-    """Of the training part, unless its sequences are independent."""
+    """Of the training set, unless its sequences are independent."""
     notes: tuple[str, ...] = ()
 
-    def divide(self, share: float, source: str) -> tuple[Split, Split]:
-        """Return the training part less a share, and that share."""
+    def divide(self, fraction: float, source: str) -> tuple[Split, Split]:
+        """Return the training set less a fraction, and that fraction."""
         assert self.groups is not None
-        rest, held = self.groups.divide(share, seed=0)
+        rest, held = self.groups.divide(fraction, seed=0)
         require_groups(source, [self.groups[rest], self.groups[held]])
         return _only(self.train, rest), with_groups(_only(self.train, held), self.groups[held])
 
 
 def checked_split(train: Split, held_out: Split, source: str) -> OwnSplit:
-    """Set aside what the two parts share, and say which held-out sequences count as one."""
+    """Set aside what the two sets share, and say which test sequences count as one."""
     parts = (train, held_out)
-    # Equal parts are all the inputs there are, and so no sample.
+    # Equal sets are all the inputs there are, and so no sample.
     if not all(map(_has_sequences, parts)) or torch.equal(train["x"], held_out["x"]):
         return OwnSplit(train, held_out)
     found = find_groups(
@@ -283,7 +283,7 @@ def checked_split(train: Split, held_out: Split, source: str) -> OwnSplit:
     )
     kept, notes = without_leaks(
         found,
-        ["training", "held-out"],
+        ["training", "test"],
         source,
         "Make generate() hold out whole recordings or groups, or the end of a series. If the "
         "sequences are independent draws, set may_overlap = False in the class.",

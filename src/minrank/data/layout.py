@@ -16,7 +16,7 @@ from torch import Tensor
 
 from minrank.data.arrays import (
     SUFFIXES,
-    Contents,
+    NamedArrays,
     as_float64,
     chunks,
     is_mapped,
@@ -39,8 +39,8 @@ _LARGEST_LABEL = 10**7
 
 
 @dataclass(frozen=True)
-class Part:
-    """Some rows of a file's arrays. Its methods read given rows as float64, in the user's units."""
+class Subset:
+    """A training, validation or test set. Its methods read rows as float64, in the user's units."""
 
     suffix: str
     """How its arrays' names end."""
@@ -99,12 +99,14 @@ class Part:
         inputs = (row for rows in self.chunks() for row in self.inputs(rows).numpy())
         return np.fromiter((hash(row.tobytes()) for row in inputs), np.int64, len(self.rows))
 
-    def divide(self, share: float, seed: int, most: float = math.inf) -> tuple["Part", "Part"]:
-        """Return the rest and a share, keeping dependent sequences on one side."""
-        rest, held = self.groups.divide(share, seed, most)
+    def divide(
+        self, fraction: float, seed: int, most: float = math.inf
+    ) -> tuple["Subset", "Subset"]:
+        """Return the rest and a fraction, keeping dependent sequences on one side."""
+        rest, held = self.groups.divide(fraction, seed, most)
         return self.only(rest, self.groups), self.only(held, self.groups)
 
-    def only(self, chosen: np.ndarray, groups: Groups) -> "Part":
+    def only(self, chosen: np.ndarray, groups: Groups) -> "Subset":
         part = replace(self, rows=self.rows[chosen], found_groups=groups[chosen])
         vars(part)["fingerprints"] = self.fingerprints[chosen]
         return part
@@ -124,8 +126,8 @@ class Dataset:
 
     path: Path
     signature: Signature
-    parts: Sequence[Part]
-    """To train on, to choose the step on if the file has such a part, and to judge on."""
+    parts: Sequence[Subset]
+    """The training set, the validation set if the file gives all three, and the test set."""
     tokens: Tensor | None
     """The token ids that occur, in order. None for vectors."""
     labels: Tensor | None
@@ -139,13 +141,15 @@ class Dataset:
     """A word for each way in which earlier releases misread or missplit this file."""
     split_notes: Sequence[str] = ()
     """Sentences on the sequences that depend on each other."""
+    validation_source: str = ""
+    """As in `NamedArrays`."""
 
     @property
-    def train(self) -> Part:
+    def train(self) -> Subset:
         return self.parts[0]
 
     @property
-    def held_out(self) -> Part:
+    def test(self) -> Subset:
         return self.parts[-1]
 
     def column(self, array: str, index: int) -> str:
@@ -154,7 +158,7 @@ class Dataset:
 
 def interpret(
     path: Path,
-    contents: Contents,
+    contents: NamedArrays,
     *,
     targets: Targets,
     per_sequence: bool | None,
@@ -211,9 +215,8 @@ def interpret(
     if len(parts) == 1:
         if parts[0].distinct < _FEWEST_SEQUENCES:
             raise MinrankError(
-                f"{path} has {counted(parts[0].distinct, 'distinct sequence')}, too few for three "
-                "parts: to train on, to choose the step on and to judge on. Give at least 10; "
-                "hundreds are better."
+                f"{path} has {counted(parts[0].distinct, 'distinct sequence')}, too few for a "
+                "training, a validation and a test set. Give at least 10; hundreds are better."
             )
         parts = list(parts[0].divide(held_out, seed))
         require_groups(str(path), [part.groups for part in parts])
@@ -237,6 +240,7 @@ def interpret(
         notes=contents.notes,
         revisions=[*contents.revisions, *(["groups"] if regrouped else [])],
         split_notes=split_notes,
+        validation_source=contents.validation_source,
         reading_bytes=max(
             contents.reading_bytes, sum(a.nbytes for a in arrays.values() if not is_mapped(a))
         ),
@@ -244,14 +248,14 @@ def interpret(
 
 
 def _grouped(
-    path: Path, parts: list[Part], arrays: dict[str, np.ndarray]
-) -> tuple[list[Part], list[str]]:
-    """Give each part its groups, and set aside what leaks between the file's own parts."""
+    path: Path, parts: list[Subset], arrays: dict[str, np.ndarray]
+) -> tuple[list[Subset], list[str]]:
+    """Give each set its groups, and set aside what leaks between the file's own sets."""
     names = [_group_names(path, part, arrays) for part in parts]
     if len({own is None for own in names}) > 1:
         part = next(part for part, own in zip(parts, names, strict=True) if own is None)
         raise MinrankError(
-            f"{path} has no groups{part.suffix}. Save the groups of every part, or of none."
+            f"{path} has no groups{part.suffix}. Save the groups of every set, or of none."
         )
     rows = [SequenceRows(part.x, part.hiding) for part in parts]
     found = find_groups(rows, [part.y for part in parts], names)
@@ -260,14 +264,14 @@ def _grouped(
         found,
         [_TITLES[part.suffix] for part in parts],
         str(path),
-        "Give all sequences as one part, with no X_val, X_test or split column, and minrank makes "
+        "Give all sequences as one set, with no X_val, X_test or split column, and minrank makes "
         "a split that keeps them apart.",
     )
     parts = [part.only(rows, own) for part, rows, own in zip(parts, kept, found, strict=True)]
     return parts, [*describe_groups(found), *notes]
 
 
-def _group_names(path: Path, part: Part, arrays: dict[str, np.ndarray]) -> np.ndarray | None:
+def _group_names(path: Path, part: Subset, arrays: dict[str, np.ndarray]) -> np.ndarray | None:
     if (names := arrays.get(f"groups{part.suffix}")) is None:
         return None
     label = f"groups{part.suffix} in {path}"
@@ -281,8 +285,8 @@ def _group_names(path: Path, part: Part, arrays: dict[str, np.ndarray]) -> np.nd
     return names.ravel()
 
 
-def _is_regrouped(parts: list[Part]) -> bool:
-    """Whether a part that is drawn from the first differs from one that keeps only copies together."""
+def _is_regrouped(parts: list[Subset]) -> bool:
+    """Whether a set drawn from the training data differs from one that only keeps copies together."""
     groups, copies = first_equal(parts[0].groups.group), first_equal(parts[0].fingerprints)
     return len(parts) < len(SUFFIXES) and not np.array_equal(groups, copies)
 
@@ -295,12 +299,12 @@ def _fill(array: Tensor, kept: Tensor, value: float) -> Tensor:
     return array.where(kept if array.ndim == 2 else kept[..., None], value)
 
 
-def _shapes(path: Path, part: Part) -> str:
+def _shapes(path: Path, part: Subset) -> str:
     x, y = f"X{part.suffix}", f"Y{part.suffix}"
     return f"In {path}, {x} has shape {part.x.shape} and {y} has {part.y.shape}."
 
 
-def _part(path: Path, arrays: dict[str, np.ndarray], suffix: str, next_token: bool) -> Part:
+def _part(path: Path, arrays: dict[str, np.ndarray], suffix: str, next_token: bool) -> Subset:
     x = arrays.get(f"X{suffix}")
     y = arrays.get(f"Y{suffix}", x if next_token else None)
     if x is None or y is None:
@@ -308,7 +312,7 @@ def _part(path: Path, arrays: dict[str, np.ndarray], suffix: str, next_token: bo
             f"{path} has no {'X' if x is None else 'Y'}{suffix}. "
             f"Save both X{suffix} and Y{suffix}, or neither."
         )
-    part = Part(suffix, x, y, np.arange(len(x) if x.ndim else 0))
+    part = Subset(suffix, x, y, np.arange(len(x) if x.ndim else 0))
     if not x.size or not y.size:
         raise MinrankError(f"{_shapes(path, part)} Neither may be empty.")
     if x.ndim not in (2, 3) or not 1 <= y.ndim <= 3:
@@ -319,7 +323,7 @@ def _part(path: Path, arrays: dict[str, np.ndarray], suffix: str, next_token: bo
     return part
 
 
-def _check_shapes(path: Path, part: Part, first: Part, axes: int) -> None:
+def _check_shapes(path: Path, part: Subset, first: Subset, axes: int) -> None:
     if part.x.shape[:axes] != part.y.shape[:axes] or part.y.ndim > axes + 1:
         raise MinrankError(f"{_shapes(path, part)} Their sequence counts and lengths must match.")
     if (part.x.shape[2:], part.y.shape[axes:]) != (first.x.shape[2:], first.y.shape[axes:]):
@@ -330,11 +334,11 @@ def _check_shapes(path: Path, part: Part, first: Part, axes: int) -> None:
 
 def _with_masks(
     path: Path,
-    parts: list[Part],
+    parts: list[Subset],
     arrays: dict[str, np.ndarray],
     meaning: MaskMeaning,
     per_sequence: bool,
-) -> list[Part]:
+) -> list[Subset]:
     """An `attention_mask` is always padding. A `mask` may be, or may only mark what is scored."""
     padding, marks = (_masks(path, parts, arrays, name) for name in ("attention_mask", "mask"))
     hides = meaning == "padding"
@@ -349,9 +353,9 @@ def _with_masks(
 
 
 def _masks(
-    path: Path, parts: list[Part], arrays: dict[str, np.ndarray], name: str
+    path: Path, parts: list[Subset], arrays: dict[str, np.ndarray], name: str
 ) -> list[np.ndarray]:
-    """Return the mask of this name for each part, or none at all if nothing is masked."""
+    """Return the mask of this name for each set, or none at all if nothing is masked."""
     masks, masked = [], False
     for part in parts:
         shape, label = part.x.shape[:2], f"{name}{part.suffix} in {path}"
@@ -370,7 +374,7 @@ def _masks(
     return masks if masked else []
 
 
-def _is_padding(parts: list[Part], masks: list[np.ndarray]) -> bool:
+def _is_padding(parts: list[Subset], masks: list[np.ndarray]) -> bool:
     """Padding is all one value, or fills out sequences of unequal length."""
     filler, one_value = None, True
     steps, lengths = set(), set()
@@ -385,7 +389,7 @@ def _is_padding(parts: list[Part], masks: list[np.ndarray]) -> bool:
     return one_value or (not {-1, 1} <= steps and len(lengths) > 1)
 
 
-def _lengthened(path: Path, part: Part, length: int, axes: int) -> Part:
+def _lengthened(path: Path, part: Subset, length: int, axes: int) -> Subset:
     """Pad held-out data that were padded to a smaller length than the training data."""
     if (missing := length - part.x.shape[1]) <= 0:
         return part
@@ -408,7 +412,7 @@ def _lengthened(path: Path, part: Part, length: int, axes: int) -> Part:
     )
 
 
-def _number_tokens(path: Path, parts: list[Part]) -> tuple[list[Part], list[str] | None]:
+def _number_tokens(path: Path, parts: list[Subset]) -> tuple[list[Subset], list[str] | None]:
     if not all(part.x.dtype.kind == "U" and part.x.ndim == 2 for part in parts):
         for part in parts:
             require_real(f"X{part.suffix} in {path}", part.x)
@@ -419,8 +423,8 @@ def _number_tokens(path: Path, parts: list[Part]) -> tuple[list[Part], list[str]
 
 
 def _number_labels(
-    path: Path, parts: list[Part], axes: int, targets: Targets
-) -> tuple[list[Part], list[str] | list[int] | None]:
+    path: Path, parts: list[Subset], axes: int, targets: Targets
+) -> tuple[list[Subset], list[str] | list[int] | None]:
     """Number the labels that are text, or have more digits than float64."""
     texts = [part.y[..., 0] if part.y.shape[axes:] == (1,) else part.y for part in parts]
     kinds = "iu" if targets == "labels" and any(map(is_inexact, texts)) else "U"
@@ -454,7 +458,7 @@ def _number_labels(
     ], names.tolist()
 
 
-def _number_odd_labels(parts: list[Part]) -> tuple[list[Part], list[int] | None]:
+def _number_odd_labels(parts: list[Subset]) -> tuple[list[Subset], list[int] | None]:
     """Treat as names the labels that no logit can stand for, such as -1 and 1."""
     chunked = (part.scored_targets(rows).unique() for part in parts for rows in part.chunks())
     found = torch.cat(list(chunked)).unique()
@@ -468,7 +472,7 @@ def _number_odd_labels(parts: list[Part]) -> tuple[list[Part], list[int] | None]
     ], names.tolist()
 
 
-def _shifted(path: Path, part: Part, axes: int) -> Part:
+def _shifted(path: Path, part: Subset, axes: int) -> Subset:
     """Make each position's target the next position's."""
     if axes != 2 or part.x.shape[1] < 2:
         raise MinrankError(
@@ -480,7 +484,7 @@ def _shifted(path: Path, part: Part, axes: int) -> Part:
     return replace(part, x=part.x[:, :-1], y=part.y[:, 1:], hiding=hiding, scoring=scoring)
 
 
-def _with_targets(path: Path, parts: list[Part], axes: int, targets: Targets) -> list[Part]:
+def _with_targets(path: Path, parts: list[Subset], axes: int, targets: Targets) -> list[Subset]:
     """Give labels no axis of their own, and numbers one."""
     shape = parts[0].y.shape
     single = len(shape) == axes or (axes == 1 and shape[1:] == (1,))
@@ -498,13 +502,13 @@ def _with_targets(path: Path, parts: list[Part], axes: int, targets: Targets) ->
     return [replace(part, y=part.y if part.y.ndim > axes else part.y[..., None]) for part in parts]
 
 
-def _token_ids(path: Path, parts: list[Part]) -> Tensor:
+def _token_ids(path: Path, parts: list[Subset]) -> Tensor:
     values = ((part, part.attended_inputs(rows)) for part in parts for rows in part.chunks())
     hint = "For a width of 1, add an axis: X[..., None]."
     return _ids(path, "X", values, "token ids", LARGEST_EXACT, hint)
 
 
-def _label_ids(path: Path, parts: list[Part]) -> Tensor:
+def _label_ids(path: Path, parts: list[Subset]) -> Tensor:
     values = ((part, part.scored_targets(rows)) for part in parts for rows in part.chunks())
     hint = (
         "Set task.targets=vectors for numbers, or task.targets=labels if any whole number "
@@ -514,7 +518,12 @@ def _label_ids(path: Path, parts: list[Part]) -> Tensor:
 
 
 def _ids(
-    path: Path, name: str, values: Iterator[tuple[Part, Tensor]], what: str, largest: int, hint: str
+    path: Path,
+    name: str,
+    values: Iterator[tuple[Subset, Tensor]],
+    what: str,
+    largest: int,
+    hint: str,
 ) -> Tensor:
     """Return the distinct values in order, having checked that they can be ids."""
     found = np.zeros(0, np.int64)

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Literal
 
 from minrank.data.arrays import listed
-from minrank.data.table import Column, Table
+from minrank.data.table import Column, FileTable
 from minrank.errors import MinrankError, did_you_mean
 
 Names = list[str] | str | None
@@ -65,7 +65,7 @@ def _matching(columns: list[Column], *patterns: str) -> list[Column]:
     return []
 
 
-def _named(table: Table, key: str, names: list[str] | str) -> list[Column]:
+def _named(table: FileTable, key: str, names: list[str] | str) -> list[Column]:
     """A name is taken as typed, then in any letter case, and last as a pattern such as pixel*."""
     chosen: list[Column] = []
     for name in [names] if isinstance(names, str) else names:
@@ -86,7 +86,7 @@ def _named(table: Table, key: str, names: list[str] | str) -> list[Column]:
     return chosen
 
 
-def _unclear(table: Table, key: str, candidates: list[Column]) -> MinrankError:
+def _unclear(table: FileTable, key: str, candidates: list[Column]) -> MinrankError:
     role = key.partition("_")[0]
     if candidates:
         return MinrankError(
@@ -100,7 +100,7 @@ def _unclear(table: Table, key: str, candidates: list[Column]) -> MinrankError:
     )
 
 
-def assign_roles(table: Table, keys: ColumnKeys, next_token: bool) -> Roles:
+def assign_roles(table: FileTable, keys: ColumnKeys, next_token: bool) -> Roles:
     given = {
         key: _named(table, key, names)
         for key, names in vars(keys).items()
@@ -160,7 +160,7 @@ def assign_roles(table: Table, keys: ColumnKeys, next_token: bool) -> Roles:
     return roles
 
 
-def _names_repeat(table: Table, free: list[Column]) -> bool:
+def _names_repeat(table: FileTable, free: list[Column]) -> bool:
     """Whether rows share a sequence, so that a list in a row is one position's vector."""
     if _matching([column for column in free if column.depth], "input_ids|tokens"):
         return False
@@ -168,15 +168,15 @@ def _names_repeat(table: Table, free: list[Column]) -> bool:
     return bool(found) and 1 < table.count_distinct(found[0]) <= len(table.row_numbers) / 2
 
 
-def _usual_inputs(table: Table, free: list[Column]) -> list[Column]:
+def _usual_inputs(table: FileTable, free: list[Column]) -> list[Column]:
     """Return the columns with numbers, or else a lone one with text. Row counters are no inputs."""
     others = [column for column in free if not _matching([column], _COUNTERS)]
     if len(others) > 1 and _matching(others, r"input_ids?|tokens?|token_ids?"):
         raise _unclear(table, "input_columns", others)
-    return [c for c in others if table.share_of_numbers(c)] or (others if len(others) == 1 else [])
+    return [c for c in others if table.numeric_fraction(c)] or (others if len(others) == 1 else [])
 
 
-def _check_roles(table: Table, roles: Roles, next_token: bool) -> None:
+def _check_roles(table: FileTable, roles: Roles, next_token: bool) -> None:
     names = [column.name for column in table.columns]
     depth = 0 if roles.sequence else 1
     if group := roles.group:
@@ -211,14 +211,14 @@ def _check_roles(table: Table, roles: Roles, next_token: bool) -> None:
             )
 
 
-def describe_roles(table: Table, roles: Roles) -> list[str]:
+def describe_roles(table: FileTable, roles: Roles) -> list[str]:
     uses: dict[str, Sequence[Column | None]] = {
         "sequences": [roles.sequence],
         "positions": [roles.position],
         "inputs": roles.inputs,
         "targets": roles.targets,
         "masks": roles.masks,
-        "parts": [roles.split],
+        "the split": [roles.split],
         "groups": [roles.group],
     }
     told = [

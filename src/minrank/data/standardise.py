@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from minrank.data.arrays import chunks
-from minrank.data.layout import Dataset, Part
+from minrank.data.layout import Dataset, Subset
 from minrank.data.units import Extent, Units, deviation, deviations, pad, whitening
 from minrank.errors import MinrankError
 from minrank.signature import Split
@@ -27,8 +27,8 @@ _FARTHEST_HELD_OUT = 1e6
 _ROUNDING_SPAN = 1e-4
 # Ids with gaps are a tokenizer's, and so stand for words, if this many occur just once.
 _MANY_RARE = 100
-# The share of training sequences that should hold the unknown token.
-_UNKNOWN_SHARE = 0.1
+# The fraction of training sequences that should hold the unknown token.
+_UNKNOWN_FRACTION = 0.1
 _STAND_INS = 32
 MOST_LOADED_BYTES = 2**26
 
@@ -47,7 +47,7 @@ class Vocabulary:
         return x.masked_fill((words == place) & (x >= 0), len(self.known))
 
 
-def fit_vocabulary(data: Dataset, train: Part, seed: int) -> Vocabulary | None:
+def fit_vocabulary(data: Dataset, train: Subset, seed: int) -> Vocabulary | None:
     """Return None for vectors, and for ids that are a closed set of symbols.
 
     Words that occur once are most like those that training never saw, so they are the unknown ones.
@@ -60,20 +60,20 @@ def fit_vocabulary(data: Dataset, train: Part, seed: int) -> Vocabulary | None:
     if not is_text and (counts == 1).sum() < _MANY_RARE:
         return None
     known = counts > 1 if (counts > 1).sum() > 1 else torch.ones_like(ids, dtype=torch.bool)
-    missing = round(_UNKNOWN_SHARE * len(train.rows)) - int(counts[~known].sum())
+    missing = round(_UNKNOWN_FRACTION * len(train.rows)) - int(counts[~known].sum())
     rng, hidden_at = np.random.default_rng(seed), np.full(len(train.x), np.nan)
     chosen = rng.permutation(train.rows)[: max(missing, 0 if counts[~known].any() else 1)]
     hidden_at[chosen] = rng.random(len(chosen))
     return Vocabulary(ids[known], hidden_at)
 
 
-def stand_ins(ids: Tensor, train: Part) -> Tensor:
+def stand_ins(ids: Tensor, train: Subset) -> Tensor:
     """Return a few of the model's tokens, each about as often as training has it."""
     totals = _counts(ids, train).cumsum(0)
     return torch.searchsorted(totals / totals[-1], (torch.arange(_STAND_INS) + 0.5) / _STAND_INS)
 
 
-def _counts(ids: Tensor, part: Part) -> Tensor:
+def _counts(ids: Tensor, part: Subset) -> Tensor:
     counts = torch.zeros_like(ids)
     for rows in part.chunks():
         places = torch.searchsorted(ids, part.attended_inputs(rows).long())
@@ -82,7 +82,7 @@ def _counts(ids: Tensor, part: Part) -> Tensor:
 
 
 def fit_units(data: Dataset, vocabulary: Vocabulary | None, *, by_column: bool) -> Units:
-    """Means and scales come from the training part. `by_column` scales each column of Y apart."""
+    """Means and scales come from the training set. `by_column` scales each column of Y apart."""
     x_mean = x_map = y_mean = None
     y_scale: float | Tensor = 1.0
     token_ids, token_names = _if_gaps(data.tokens), data.token_names
@@ -139,7 +139,7 @@ class LazyRows:
         return chosen
 
 
-def standardised(part: Part, units: Units, hiding: Vocabulary | None = None) -> Split:
+def standardised(part: Subset, units: Units, hiding: Vocabulary | None = None) -> Split:
     """Return the set as a model trains on it. A large array is `LazyRows`: read it with `take`.
 
     `hiding` is for the training set, some of whose words it hides.
@@ -151,11 +151,11 @@ def standardised(part: Part, units: Units, hiding: Vocabulary | None = None) -> 
     return {key: cast(Tensor, lazy) if lazy.is_large else lazy[:] for key, lazy in arrays.items()}
 
 
-def standardised_bytes(part: Part, units: Units) -> int:
+def standardised_bytes(part: Subset, units: Units) -> int:
     return sum(LazyRows(read, part.rows).nbytes for read in _readers(part, units).values())
 
 
-def _readers(part: Part, units: Units) -> dict[str, ReadRows]:
+def _readers(part: Subset, units: Units) -> dict[str, ReadRows]:
     readers: dict[str, ReadRows] = {
         "x": partial(_encoded_x, part, units),
         "y": partial(_encoded_y, part, units),
@@ -165,7 +165,7 @@ def _readers(part: Part, units: Units) -> dict[str, ReadRows]:
     return readers
 
 
-def _encoded_x(part: Part, units: Units, rows: np.ndarray) -> Tensor:
+def _encoded_x(part: Subset, units: Units, rows: np.ndarray) -> Tensor:
     return pad(units.encode_x(part.inputs(rows)), part.attended(rows) if part.hiding else None)
 
 
@@ -173,15 +173,15 @@ def _with_hidden_words(read: ReadRows, vocabulary: Vocabulary, rows: np.ndarray)
     return vocabulary.hide(read(rows), rows)
 
 
-def _encoded_y(part: Part, units: Units, rows: np.ndarray) -> Tensor:
+def _encoded_y(part: Subset, units: Units, rows: np.ndarray) -> Tensor:
     return units.encode_y(part.targets(rows))
 
 
-def _inputs(part: Part) -> Iterator[Tensor]:
+def _inputs(part: Subset) -> Iterator[Tensor]:
     return map(part.attended_inputs, part.chunks())
 
 
-def _targets(part: Part) -> Iterator[Tensor]:
+def _targets(part: Subset) -> Iterator[Tensor]:
     return map(part.scored_targets, part.chunks())
 
 
@@ -200,13 +200,13 @@ def _if_gaps(ids: Tensor | None) -> Tensor | None:
     return None if ids is None or ids[-1] == len(ids) - 1 else ids
 
 
-def _require_varied(data: Dataset, name: str, values: Callable[[Part], Iterator[Tensor]]) -> None:
+def _require_varied(data: Dataset, name: str, values: Callable[[Subset], Iterator[Tensor]]) -> None:
     if not Extent.of(chunk[:, None] for chunk in values(data.train)).spread.any():
         raise _constant(f"{name} in {data.path}")
 
 
 def _checked_extent(
-    data: Dataset, name: str, values: Callable[[Part], Iterator[Tensor]], *, by_column: bool
+    data: Dataset, name: str, values: Callable[[Subset], Iterator[Tensor]], *, by_column: bool
 ) -> Extent:
     extent = Extent.of(values(data.train))
     if not extent.spread.any():

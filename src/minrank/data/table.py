@@ -57,7 +57,7 @@ class Column:
         return self.kind[len(self.kind.rstrip("[]0123456789")) :].count("[")
 
 
-class Table:
+class FileTable:
     """The rows of a file that are not empty. Errors give a row's number in the file."""
 
     def __init__(self, path: Path, database: duckdb.DuckDBPyConnection) -> None:
@@ -66,7 +66,7 @@ class Table:
         self.row_numbers = np.zeros(0, np.int64)
         self.notes: list[str] = []
         self.revisions: set[str] = set()
-        """As in `Contents`. Reading a column may add one."""
+        """As in `NamedArrays`. Reading a column may add one."""
         self._decoder: Decoder | None = None
         self._likely_mark = "point"
         """The decimal mark that goes with the file's separator."""
@@ -83,10 +83,10 @@ class Table:
             raise self.fault(column, int(lengths.argmin()), "is empty. Fill it in or drop the row.")
         return lengths
 
-    def share_of_numbers(self, column: Column) -> float:
-        """Return the share of the column's values that are numbers."""
-        share = f"count({_number(column)}) / greatest(count(v), 1)"
-        return float(self._array(f"SELECT {share} FROM {_cells(column)}")[0])
+    def numeric_fraction(self, column: Column) -> float:
+        """Return the fraction of the column's values that are numbers."""
+        fraction = f"count({_number(column)}) / greatest(count(v), 1)"
+        return float(self._array(f"SELECT {fraction} FROM {_cells(column)}")[0])
 
     def has_values(self, column: Column) -> bool:
         return bool(self._array(f"SELECT count({column.sql}) FROM rows")[0])
@@ -178,7 +178,7 @@ class Table:
             time = f"epoch_us(TRY(TRY_CAST({_text(column)} AS TIMESTAMPTZ)))"
             if np.isfinite(self._seconds(column, "TIMESTAMPTZ")).all():
                 return self._array(f"SELECT {time} FROM {_cells(column)}")
-        if self.share_of_numbers(column) > 0.5:
+        if self.numeric_fraction(column) > 0.5:
             return self.values(column, fix="choose another column with task.position_column")
         texts = self.texts(column)
         first, places = np.unique(texts, return_index=True, return_inverse=True)[1:]
@@ -198,7 +198,7 @@ class Table:
 
     def clock_order(self, column: Column) -> np.ndarray | None:
         """Return the times as earlier releases took them: with no offset, and no AM or PM."""
-        if not self.share_of_numbers(column):
+        if not self.numeric_fraction(column):
             for kind in ("TIMESTAMP", "INTERVAL"):
                 if np.isfinite(times := self._seconds(column, kind)).all():
                     return times
@@ -387,7 +387,7 @@ class Table:
 
 
 @contextmanager
-def open_table(path: Path, kind: Format, encoding: str | None = None) -> Iterator[Table]:
+def open_table(path: Path, kind: Format, encoding: str | None = None) -> Iterator[FileTable]:
     """`encoding` is that of a CSV or of JSON. With None it is found from the file."""
     if encoding and kind == "parquet":
         raise MinrankError(f"task.encoding is for text, and {path} is Parquet. Remove it.")
@@ -398,7 +398,7 @@ def open_table(path: Path, kind: Format, encoding: str | None = None) -> Iterato
     ):
         database.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
         database.execute(f"SET memory_limit = '{available_memory() // 2}B'")
-        table = Table(path, database)
+        table = FileTable(path, database)
         require_room(path)
         try:
             if kind == "parquet":
@@ -410,7 +410,7 @@ def open_table(path: Path, kind: Format, encoding: str | None = None) -> Iterato
             raise too_large(path) from error
 
 
-def _load_text(table: Table, decoder: Decoder, copy: Path) -> None:
+def _load_text(table: FileTable, decoder: Decoder, copy: Path) -> None:
     with decoder.open(newline="") as file:
         text = file.read().replace("\ufeff", "").replace("\x1a", "")
     text = re.sub("\r+\n|\r", "\n", text).rstrip("\n") + "\n"

@@ -27,7 +27,7 @@ _CONTROLS = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")
 _MOST_CONTROLS = 0.01
 _JSON_LINES = (".jsonl", ".ndjson")
 _LONGEST_FIRST_RECORD = 2**24
-# A task holds a text as bytes, as two parts, and as 32-bit tokens.
+# A task holds a text as bytes, as two sets, and as 32-bit tokens.
 _GROWTH = 12
 
 
@@ -140,7 +140,9 @@ class TextFile:
                 blank = blank and not piece.strip()
                 misread = misread or self.decoder.was_misread(piece)
         except _NoSuchField as error:
-            raise MinrankError(f"{error} Mend it, or name one with {prefix}text_field=.") from error
+            raise MinrankError(
+                f"{error} Correct it, or name one with {prefix}text_field=."
+            ) from error
         if blank:
             raise MinrankError(
                 f"{self.path} is empty, or all white space. Give a file with text in it."
@@ -192,7 +194,7 @@ def _records(file: IO[str], path: Path) -> Iterator[tuple[str, Any]]:
         except (json.JSONDecodeError, RecursionError) as error:
             raise MinrankError(
                 f"{path} is read as JSON records, and line {number + getattr(error, 'lineno', 1) - 1} "
-                "is not valid JSON. Mend or remove that line, or save the text alone."
+                "is not valid JSON. Correct or remove that line, or save the text alone."
             ) from error
 
 

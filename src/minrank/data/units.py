@@ -13,7 +13,7 @@ from torch import Tensor
 from minrank.data.spelling import composed
 from minrank.signature import IGNORED
 
-# Directions with a smaller share of the variance hold only rounding error.
+# Directions with a smaller fraction of the variance hold only rounding error.
 _NULL_VARIANCE = 1e-10
 _ROUNDINGS = 8
 # Marks a token that the model has nothing for. Padding is -1.

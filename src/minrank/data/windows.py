@@ -27,11 +27,11 @@ LAGS = 2
 _SHAPE_COLUMNS = 8
 # A length shows overlap if its matches are this many times the control's, and this many more.
 _TIMES_CHANCE, _FEWEST_MATCHES = 4, 10
-# With no such length, as at random strides, this share of token sequences must match beyond doubt.
+# With no such length, as at random strides, this fraction of token sequences must match beyond doubt.
 _WIDESPREAD = 0.25
 # A stretch that more sequences have links none of them, and one that many more have is padding.
 _MOST_SHARING, _MOST_TIED = 3, 32
-# The share of sequences that may have a start in common, at the length that tells them apart.
+# The fraction of sequences that may have a start in common, at the length that tells them apart.
 _ALIKE = 0.01
 # Bits beyond those that single out a sequence, or a pair of them.
 _SPARE_BITS = 6
@@ -54,8 +54,8 @@ class SequenceRows:
     def __len__(self) -> int:
         return len(self.x if self.only is None else self.only)
 
-    def sample(self, share: float) -> Self:
-        rng, count = np.random.default_rng(0), math.ceil(share * len(self.x))
+    def sample(self, fraction: float) -> Self:
+        rng, count = np.random.default_rng(0), math.ceil(fraction * len(self.x))
         return replace(self, only=np.sort(rng.choice(len(self.x), count, replace=False)))
 
     @cached_property
@@ -165,8 +165,8 @@ def _mixed(bits: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Windows:
-    """Where each sequence lies, for those of all parts in turn."""
+class Placement:
+    """Where each sequence lies, for those of all sets in turn."""
 
     series: np.ndarray
     start: np.ndarray
@@ -198,7 +198,7 @@ def first_equal(values: np.ndarray) -> np.ndarray:
     return np.asarray(first[inverse])
 
 
-def find_windows(parts: Sequence[SequenceRows]) -> Windows:
+def find_windows(parts: Sequence[SequenceRows]) -> Placement:
     """Return where the sequences lie, by their shared rows or else by their shapes."""
     count, first = sum(map(len, parts)), parts[0]
     exact = _matched(parts, scan=_may_overlap(parts))
@@ -215,14 +215,14 @@ def find_windows(parts: Sequence[SequenceRows]) -> Windows:
 
 def _may_overlap(parts: Sequence[SequenceRows]) -> bool:
     """False if the data are large, and a sample shows that they are not worth a search."""
-    share = math.sqrt(_SAMPLED_PAIRS / sum(map(len, parts)))
-    if share > 1 / 2 or sum(part.x.size for part in parts) <= _MOST_NUMBERS:
+    fraction = math.sqrt(_SAMPLED_PAIRS / sum(map(len, parts)))
+    if fraction > 1 / 2 or sum(part.x.size for part in parts) <= _MOST_NUMBERS:
         return True
-    sample = _matched([part.sample(share) for part in parts])
+    sample = _matched([part.sample(fraction) for part in parts])
     return len(sample.neighbours(len(sample.start))[0]) > 0
 
 
-def _are_rescaled(part: SequenceRows, windows: Windows) -> bool:
+def _are_rescaled(part: SequenceRows, windows: Placement) -> bool:
     """Whether windows whose shapes match hold the same values, up to an offset and a scale."""
     pairs, agree = np.transpose(windows.neighbours(len(part))), []
     for one, other, stride in pairs[:: max(1, len(pairs) // _PAIRS_CHECKED)]:
@@ -236,7 +236,7 @@ def _are_rescaled(part: SequenceRows, windows: Windows) -> bool:
     return sum(agree) >= max(_FEWEST_MATCHES, len(agree) / 2)
 
 
-def _matched(parts: Sequence[SequenceRows], *, scan: bool = True) -> Windows:
+def _matched(parts: Sequence[SequenceRows], *, scan: bool = True) -> Placement:
     """Without `scan`, only copies are found."""
     length = np.concatenate([part.extent[1] for part in parts])
     wholes, everyone = [part.whole() for part in parts], np.arange(len(length))
@@ -249,7 +249,7 @@ def _matched(parts: Sequence[SequenceRows], *, scan: bool = True) -> Windows:
     for size, starts, ends in starts_and_ends(parts) if scan else ():
         matches.compare(size, starts, ends)
     series, start, tie = matches.arrange()
-    return Windows(series[original], start[original], length, tie[original])
+    return Placement(series[original], start[original], length, tie[original])
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,12 @@ from minrank.models.base import Model
 from minrank.signature import Signature, Split
 from minrank.store.out import OutFolder
 from minrank.tasks.base import Task
-from minrank.training.evaluation import activations, has_position_means, parts_of, sequences_at_once
+from minrank.training.evaluation import (
+    activations,
+    has_position_means,
+    sequences_at_once,
+    splits_of,
+)
 from minrank.training.events import Emit, Finished
 from minrank.training.probing import require_causal
 
@@ -144,14 +149,14 @@ def _try_out(spec: RunSettings, memory: int) -> PlannedRun:
     weights = sum(tensor.nbytes for tensor in model.state_dict().values())
     built_in = is_built_in(spec.model, spec.task)
     with building(f"task={spec.task.name}", built_in=built_in):
-        parts = parts_of(task, model, spec.trainer.validation)
-    train = parts.train
+        splits = splits_of(task, model, spec.trainer.validation)
+    train = splits.train
     batch_size = min(spec.trainer.batch_size, len(train["x"]))
     model_bytes = _COPIES_OF_WEIGHTS * weights + 4 * batch_size * activations(model, train)
     if spec.trainer.precision == "64-true":
         model_bytes *= 2
     evaluated = max(
-        _evaluation_bytes(task, model, part) for part in (parts.validation, parts.test) if part
+        _evaluation_bytes(task, model, part) for part in (splits.validation, splits.test) if part
     )
     run = PlannedRun(spec, model_bytes, data_bytes, working_bytes=evaluated + _TRAINER_BYTES)
     require_memory(

@@ -387,7 +387,10 @@ def _default_readout(signature: Signature, regression: bool) -> Readout:
 
 
 def _positions(given: bool | Positions | None, signature: Signature, conv: int) -> Positions:
-    """By default tokens get learned positions, unless a convolution tells their order."""
+    """By default tokens get learned positions, unless a convolution tells their order.
+
+    `true` picks the kind that suits the inputs. Stored runs have it in their ids.
+    """
     tokens = signature.inputs == "tokens"
     if isinstance(given, str):
         return given

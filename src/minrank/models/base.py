@@ -22,7 +22,7 @@ from minrank.theory.spectra import RANK_MEASURES
 
 _DEFAULT_RATE = 0.01
 
-Batch = Split | Sequence[Tensor]
+AnyBatch = Split | Sequence[Tensor]
 """A task's batch, or the pair (x, y) that a plain DataLoader gives."""
 
 
@@ -39,12 +39,12 @@ def predict(model: Callable[..., Tensor], batch: Split) -> Tensor:
     return model(batch["x"], batch["at"]) if "at" in batch else model(batch["x"])
 
 
-def as_split(batch: Batch) -> Split:
+def as_split(batch: AnyBatch) -> Split:
     return batch if isinstance(batch, Mapping) else dict(zip("xy", batch, strict=False))
 
 
 def cosine(progress: float) -> float:
-    """Return the share of the learning rate that is left when `progress` of the budget is spent."""
+    """Return the fraction of the learning rate that is left when `progress` of the budget is spent."""
     return (1 + math.cos(math.pi * progress)) / 2
 
 
@@ -109,7 +109,7 @@ class Model(LightningModule):
 
     @property
     def progress(self) -> float:
-        """The share of the budget that is spent."""
+        """The fraction of the budget that is spent."""
         if self._progress is not None:
             return self._progress
         if not _has_trainer(self) or self.trainer.state.fn != TrainerFn.FITTING:
@@ -117,8 +117,8 @@ class Model(LightningModule):
         return self.global_step / max(1, self.trainer.estimated_stepping_batches)
 
     @progress.setter
-    def progress(self, share: float) -> None:
-        self._progress = share
+    def progress(self, fraction: float) -> None:
+        self._progress = fraction
 
     @property
     def traits(self) -> Traits:
@@ -156,7 +156,7 @@ class Model(LightningModule):
         spectrum = self.spectrum()
         return {} if spectrum is None else rank_measures(spectrum[None])
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+    def training_step(self, batch: AnyBatch, batch_idx: int) -> Tensor:
         batch = as_split(batch)
         prediction = predict(self, batch)
         if self.dtype == torch.float16:
@@ -165,7 +165,7 @@ class Model(LightningModule):
             batch = {k: v.float() if v.is_floating_point() else v for k, v in batch.items()}
         return self.task.objective(prediction, batch, self.progress)
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+    def validation_step(self, batch: AnyBatch, batch_idx: int) -> None:
         """Log the loss and the task's metrics, each as NAME and as val_NAME."""
         # A run is measured by minrank itself, and in the data's own units.
         if self.make_optimizer is None:
@@ -174,14 +174,14 @@ class Model(LightningModule):
     def on_validation_epoch_end(self) -> None:
         self._log_whole(("", "val_"))
 
-    def test_step(self, batch: Batch, batch_idx: int) -> None:
+    def test_step(self, batch: AnyBatch, batch_idx: int) -> None:
         """Log the loss and the task's metrics, each as test_NAME."""
         self._measure(as_split(batch), batch_idx, ("test_",))
 
     def on_test_epoch_end(self) -> None:
         self._log_whole(("test_",))
 
-    def predict_step(self, batch: Batch | Tensor, batch_idx: int = 0) -> Tensor:
+    def predict_step(self, batch: AnyBatch | Tensor, batch_idx: int = 0) -> Tensor:
         return predict(self, {"x": batch} if isinstance(batch, Tensor) else as_split(batch))
 
     def _measure(self, batch: Split, batch_idx: int, prefixes: Sequence[str]) -> None:

@@ -157,6 +157,6 @@ class LanguageModel(Hybrid):
             means = {f"mean_{name}": rank(spectrum) for name, rank in RANK_MEASURES.items()}
         # Position is told from content by comparing texts.
         if len(x) > 1 and (matrices := self.matrices(x[:_TEXTS_COMPARED])):
-            shares, _ = split_attention(torch.cat(matrices, dim=1))
-            means |= {f"{part}_share": share for part, share in shares.items()}
+            fractions, _ = split_attention(torch.cat(matrices, dim=1))
+            means |= {f"{part}_share": value for part, value in fractions.items()}
         return super().diagnostics(x) | {k: v.float().mean().item() for k, v in means.items()}

@@ -17,7 +17,7 @@ from minrank.store.files import DamagedFile
 from minrank.store.out import Fits, OutFolder, read_fits, write_fits
 from minrank.sweeps.execution import Execution
 from minrank.training.baselines import fit_baselines
-from minrank.training.evaluation import narrowed, parts_of, score, score_parts
+from minrank.training.evaluation import narrowed, score, score_splits, splits_of
 from minrank.training.trained import load_trained
 
 # More sequences than were chosen on, so that a model that just met the target can be confirmed.
@@ -59,8 +59,8 @@ def score_again(folder: OutFolder, specs: Iterable[RunSettings]) -> None:
         task = build_task(spec.task)
         if not stored or "group" in task.splits[1]:
             model = load_trained(files.checkpoint).model
-            parts = parts_of(task, model, spec.trainer.validation)
-            files.write_scores(score_parts(model, task, parts, _CPU)[2])
+            splits = splits_of(task, model, spec.trainer.validation)
+            files.write_scores(score_splits(model, task, splits, _CPU)[2])
 
 
 def stored_fits(folder: OutFolder, spec: RunSettings, note: Callable[[str], None]) -> Fits:

@@ -40,7 +40,7 @@ class Criterion:
 def position_mean(method: Method) -> Method:
     """Mark a `loss` or `metrics` that is a mean over scored positions, whatever their order.
 
-    Evaluation can then take a part of the data at a time, and skip the positions that are not scored.
+    Evaluation can then take a batch at a time, and skip the positions that are not scored.
     """
     method.is_position_mean = True  # type: ignore[attr-defined]
     return method
@@ -53,7 +53,7 @@ class Task(LightningDataModule):
     batch_size: int = 32
     lr: float = 0.01
     gradient_clip: float = 0.0
-    validation_share: float | None = None
+    validation_fraction: float | None = None
     """The training that suits this task, where the user sets none."""
 
     files: ClassVar[tuple[str, ...]] = ()
@@ -87,21 +87,21 @@ class Task(LightningDataModule):
     def _own_split(self) -> OwnSplit:
         return checked_split(*self.generate(), type(self).__name__)
 
-    def three_parts(self, validation_share: float) -> tuple[Split, Split, Split]:
-        """Return the data to train on, to choose on, and to judge on.
+    def train_validation_test(self, fraction: float) -> tuple[Split, Split, Split]:
+        """Return the training, validation and test sets.
 
-        By default the second part is a random share of the training data, and the third is held out.
+        By default a random `fraction` of the training data validates, and the held-out data test.
         Sequences that overlap, or have the same `group`, stay on one side.
         """
         train, held_out = self.splits
-        count = round(validation_share * len(train["x"]))
+        count = round(fraction * len(train["x"]))
         if not 2 <= count < len(train["x"]):
             raise MinrankError(
                 f"{counted(len(train['x']), 'training sequence')} are too few to set "
-                f"trainer.validation={validation_share:g} of them aside. Give more data, or change that share."
+                f"trainer.validation={fraction:g} of them aside. Give more data, or change it."
             )
         if self.may_overlap and self._own_split.groups:
-            return *self._own_split.divide(validation_share, type(self).__name__), held_out
+            return *self._own_split.divide(fraction, type(self).__name__), held_out
         order = torch.from_numpy(np.random.default_rng(0).permutation(len(train["x"])))
         return take(train, order[count:]), take(train, order[:count]), held_out
 
@@ -187,7 +187,7 @@ class Task(LightningDataModule):
         return _mean_where(batch["scored"], errors.mean(-1)) if "scored" in batch else errors.mean()
 
     def objective(self, prediction: Tensor, batch: Split, progress: float) -> Tensor:
-        """Return what training minimises when a share `progress` of the budget is spent."""
+        """Return what training minimises when a fraction `progress` of the budget is spent."""
         return self.loss(prediction, batch)
 
     @position_mean
@@ -230,22 +230,23 @@ class Task(LightningDataModule):
         if trainer.gradient_clip_val is None and trainer.lightning_module.automatic_optimization:
             trainer.gradient_clip_val = self.gradient_clip or None
 
-    def _loaded_parts(self) -> tuple[Split, ...]:
-        return self.three_parts(self.validation_share) if self.validation_share else self.splits
+    def _loader_splits(self) -> tuple[Split, ...]:
+        fraction = self.validation_fraction
+        return self.train_validation_test(fraction) if fraction else self.splits
 
     def train_dataloader(self) -> DataLoader[Split]:
-        rows = _Rows(self._loaded_parts()[0])
+        rows = _SplitDataset(self._loader_splits()[0])
         order = self.order or BatchOrder(size=len(rows), batch_size=self.batch_size, seed=0)
         return DataLoader(rows, sampler=order, batch_size=None, collate_fn=dict)
 
     def val_dataloader(self) -> DataLoader[Split]:
-        return self._in_order(self._loaded_parts()[1])
+        return self._in_order(self._loader_splits()[1])
 
     def test_dataloader(self) -> DataLoader[Split]:
-        return self._in_order(self._loaded_parts()[-1])
+        return self._in_order(self._loader_splits()[-1])
 
     def _in_order(self, split: Split) -> DataLoader[Split]:
-        rows = _Rows(split)
+        rows = _SplitDataset(split)
         order = torch.arange(len(rows)).split(self.batch_size)
         return DataLoader(rows, sampler=order, batch_size=None, collate_fn=dict)
 
@@ -275,7 +276,7 @@ def loaded(split: Split) -> Split:
     return {name: array[:] for name, array in split.items()}
 
 
-class _Rows(Dataset[Split]):
+class _SplitDataset(Dataset[Split]):
     def __init__(self, split: Split) -> None:
         self.split = split
 

@@ -13,11 +13,11 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from minrank.data.arrays import CHUNK_NUMBERS, NAMES, Contents, listed, read_arrays
+from minrank.data.arrays import CHUNK_NUMBERS, NAMES, NamedArrays, listed, read_arrays
 from minrank.data.columns import table_arrays
 from minrank.data.files import format_of, reading
 from minrank.data.groups import require_groups, with_groups
-from minrank.data.layout import Dataset, MaskMeaning, Part, Targets, interpret
+from minrank.data.layout import Dataset, MaskMeaning, Subset, Targets, interpret
 from minrank.data.roles import ColumnKeys, Inputs, Names
 from minrank.data.standardise import (
     Vocabulary,
@@ -34,7 +34,7 @@ from minrank.signature import Signature, Split
 from minrank.tasks.base import Criterion, Task, loaded, position_mean
 
 _VARIANCE_TOLERANCE, _NAT_TOLERANCE = 1e-3, 0.02
-# The second part is measured at every evaluation, so it stops growing when it has passed both.
+# The validation set is measured at every evaluation, so it stops growing when it has passed both.
 _ENOUGH_SEQUENCES, _ENOUGH_NUMBERS = 1000, 2**23
 # The estimator keeps several copies of the data, in float64.
 _BYTES_TO_OBSERVE = 32
@@ -52,10 +52,10 @@ class FileTask(Task):
 
     Args:
         path: a .npz, .safetensors, .pt, CSV, JSON Lines or Parquet file, or a folder.
-        target_loss: the held-out loss that counts as solved, in Y's units or in nats.
-        target_accuracy: for labels, the held-out accuracy that counts as solved.
+        target_loss: the test loss that counts as solved, in Y's units or in nats.
+        target_accuracy: for labels, the test accuracy that counts as solved.
         tolerance: with no target, how far a rank may trail the reference.
-        held_out: the share of sequences to judge on, unless the file has its own.
+        held_out: the fraction of sequences in the test set, unless the file has its own.
         targets: `vectors` or `labels`. `auto` takes text and single whole numbers as labels.
         per_sequence: whether Y has one target for each sequence.
         mask: whether the array `mask` hides `padding`, or only marks what is `scored`.
@@ -77,7 +77,7 @@ class FileTask(Task):
     max_steps = 2000
     lr = 0.03
     gradient_clip = 1.0
-    validation_share = 0.2
+    validation_fraction = 0.2
 
     def __init__(
         self,
@@ -119,30 +119,30 @@ class FileTask(Task):
             group_column=group_column,
             inputs=inputs,
         )
-        self._three_parts: dict[float, tuple[Split, Split, Split]] = {}
+        self._by_fraction: dict[float, tuple[Split, Split, Split]] = {}
 
     def generate(self) -> tuple[Split, Split]:
-        train, test = standardised(self._data.train, self.units, self._vocabulary), self._held_out
+        train, test = standardised(self._data.train, self.units, self._vocabulary), self._test_set
         return (train, test) if self._is_as_stored else (loaded(train), loaded(test))
 
-    def three_parts(self, validation_share: float) -> tuple[Split, Split, Split]:
-        """The second part is X_val where the file also has X_test, and else a share of X."""
+    def train_validation_test(self, fraction: float) -> tuple[Split, Split, Split]:
+        """The validation set is X_val where the file also has X_test, and else a fraction of X."""
         if not self._is_as_stored:
-            return super().three_parts(validation_share)
-        if validation_share not in self._three_parts:
-            train, second = self._train_and_second(validation_share)
-            self._require_enough(train, second)
-            self._three_parts[validation_share] = (
+            return super().train_validation_test(fraction)
+        if fraction not in self._by_fraction:
+            train, validation = self._train_and_validation(fraction)
+            self._require_enough(train, validation)
+            self._by_fraction[fraction] = (
                 standardised(train, self.units, self._vocabulary),
-                self._to_measure(second),
-                self._held_out,
+                self._to_measure(validation),
+                self._test_set,
             )
-        return self._three_parts[validation_share]
+        return self._by_fraction[fraction]
 
     def memory(self) -> int:
         """This reads the file, since only its contents tell. Mapped arrays take no memory."""
         data = self._data
-        parts = (*self._train_and_second(FileTask.validation_share), data.held_out)
+        parts = (*self._train_and_validation(FileTask.validation_fraction), data.test)
         numbers = sum(len(part.rows) * part.row_numbers for part in parts)
         return (
             data.reading_bytes
@@ -192,19 +192,19 @@ class FileTask(Task):
                 baseline=self._constant_loss * self.units.loss_scale,
                 absolute=labelled,
             )
-        train, held_out = map(self._label_counts, (self._data.train, self._data.held_out))
+        train, test = map(self._label_counts, (self._data.train, self._data.test))
         return Criterion(
             metric="accuracy",
             target=self.target_accuracy,
             maximize=True,
-            baseline=(held_out[train.argmax()] / held_out.sum()).item(),
+            baseline=(test[train.argmax()] / test.sum()).item(),
         )
 
     def describe(self) -> str:
         data, signature = self._data, self.signature
         reading = (
             f"Read {self.path.name} as {len(data.train.rows)} training and "
-            f"{len(data.held_out.rows)} held-out sequences of {signature.seq_len} "
+            f"{len(data.test.rows)} test sequences of {signature.seq_len} "
             f"{self._describe_inputs()}, with {self._describe_targets()} for each "
             f"{'sequence' if signature.per_sequence else 'position'}"
         )
@@ -212,7 +212,7 @@ class FileTask(Task):
             reading += "; masked positions are padding"
         elif any(len(y) < rows * signature.seq_len for y, rows in self._position_targets()):
             reading += "; masked positions are seen but not scored"
-        return " ".join([reading + ".", *self._describe_parts(), *data.split_notes, *data.notes])
+        return " ".join([reading + ".", *self._describe_sets(), *data.split_notes, *data.notes])
 
     @property
     def file_notes(self) -> tuple[str, ...]:
@@ -273,7 +273,7 @@ class FileTask(Task):
             )
         return data
 
-    def _read_file(self) -> Contents:
+    def _read_file(self) -> NamedArrays:
         kind = format_of(self.path)
         if kind in ("parquet", "text"):
             with open_table(self.path, kind, self.encoding) as table:
@@ -298,7 +298,7 @@ class FileTask(Task):
 
     @cached_property
     def _vocabulary(self) -> Vocabulary | None:
-        train = self._train_and_second(FileTask.validation_share)[0]
+        train = self._train_and_validation(FileTask.validation_fraction)[0]
         return fit_vocabulary(self._data, train, self.seed)
 
     @property
@@ -319,34 +319,34 @@ class FileTask(Task):
         return type(self).generate is FileTask.generate
 
     @cached_property
-    def _held_out(self) -> Split:
-        return self._to_measure(self._data.held_out)
+    def _test_set(self) -> Split:
+        return self._to_measure(self._data.test)
 
-    def _to_measure(self, part: Part) -> Split:
+    def _to_measure(self, part: Subset) -> Split:
         return with_groups(standardised(part, self.units), part.groups)
 
-    def _train_and_second(self, share: float) -> tuple[Part, Part]:
+    def _train_and_validation(self, fraction: float) -> tuple[Subset, Subset]:
         train, *others = self._data.parts
         if len(others) == 2:
             return train, others[0]
         most = max(_ENOUGH_SEQUENCES, _ENOUGH_NUMBERS // train.row_numbers)
-        return train.divide(share, self.seed, most)
+        return train.divide(fraction, self.seed, most)
 
-    def _require_enough(self, train: Part, second: Part) -> None:
-        require_groups(str(self.path), [train.groups, second.groups])
-        sizes = [part.distinct for part in (train, second, self._data.held_out)]
-        if min(sizes) < 2 or not (train.has_targets and second.has_targets):
+    def _require_enough(self, train: Subset, validation: Subset) -> None:
+        require_groups(str(self.path), [train.groups, validation.groups])
+        sizes = [part.distinct for part in (train, validation, self._data.test)]
+        if min(sizes) < 2 or not (train.has_targets and validation.has_targets):
             raise MinrankError(
-                f"{self.path} has too few sequences for three parts: {sizes[0]} to train on, "
-                f"{sizes[1]} to choose the step on and {sizes[2]} to judge on. Each needs at least "
-                "2 distinct ones with targets; hundreds are better. Give more data, or change "
-                "task.held_out and trainer.validation."
+                f"{self.path} has too few sequences: {sizes[0]} for training, {sizes[1]} for "
+                f"validation and {sizes[2]} for testing. Each set needs at least 2 distinct ones "
+                "with targets; hundreds are better. Give more data, or change task.held_out and "
+                "trainer.validation."
             )
 
-    def _encoded_targets(self, part: Part) -> Iterator[Tensor]:
+    def _encoded_targets(self, part: Subset) -> Iterator[Tensor]:
         return (self.units.encode_y(part.scored_targets(rows)) for rows in part.chunks())
 
-    def _label_counts(self, part: Part) -> Tensor:
+    def _label_counts(self, part: Subset) -> Tensor:
         counts = torch.zeros(self.signature.output_size, dtype=torch.float64)
         for labels in self._encoded_targets(part):
             counts += labels.bincount(minlength=len(counts))
@@ -356,16 +356,16 @@ class FileTask(Task):
     def _constant_loss(self) -> float:
         """The test loss, in standard units, of the training mean or the labels' frequencies."""
         if self.signature.outputs == "labels":
-            train, held_out = map(self._label_counts, (self._data.train, self._data.held_out))
+            train, test = map(self._label_counts, (self._data.train, self._data.test))
             guess = (train + 1) / (train + 1).sum()
-            return -(held_out @ guess.log() / held_out.sum()).item()
+            return -(test @ guess.log() / test.sum()).item()
         total, count = 0.0, 0
-        for y in self._encoded_targets(self._data.held_out):
+        for y in self._encoded_targets(self._data.test):
             total, count = total + y.double().square().sum().item(), count + y.numel()
         return total / count
 
     def _position_targets(self) -> Iterator[tuple[Tensor, int]]:
-        """Yield the targets that count in each chunk of the training part, and its size."""
+        """Yield the targets that count in each chunk of the training set, and its size."""
         train = self._data.train
         if not self.signature.per_sequence and (train.labelled or train.scoring):
             yield from ((train.scored_targets(rows), len(rows)) for rows in train.chunks())
@@ -387,20 +387,23 @@ class FileTask(Task):
         names = self.units.label_names if ids is None else ids.tolist()
         return f"one of {size} classes ({listed(names)})" if names else f"one of {size} classes"
 
-    def _describe_parts(self) -> Iterator[str]:
+    def _describe_sets(self) -> Iterator[str]:
         data, signature = self._data, self.signature
+        source = data.validation_source
         if len(data.parts) == 3:
-            yield f"Another {len(data.parts[1].rows)}, from X_val, are there to choose the step on."
+            yield f"Another {len(data.parts[1].rows)}, {source}, are the validation set."
         else:
-            yield "A share of the training sequences, trainer.validation, chooses the step."
+            yield "A fraction of the training sequences, trainer.validation, is the validation set."
+            if source:
+                yield f"Those {source} are the test set, since no other is given."
         if alike := _alike(data.label_names or []):
             yield f"The labels {alike[0]!r} and {alike[1]!r} are taken as different classes."
         if self._scales_columns:
-            yield "Each column of Y is measured against its own variance, so all count alike."
+            yield "Each target column is measured against its own variance, so all count alike."
         if signature.test_seq_len:
-            yield f"Held-out sequences have up to {signature.test_seq_len} positions."
-        if copies := np.isin(data.held_out.fingerprints, data.train.fingerprints).sum():
-            yield f"{copies} of the held-out sequences are also training sequences."
+            yield f"Test sequences have up to {signature.test_seq_len} positions."
+        if copies := np.isin(data.test.fingerprints, data.train.fingerprints).sum():
+            yield f"{copies} of the test sequences are also training sequences."
         train, rows = data.train, data.train.rows[:100]
         if train.labelled and train.x.shape == train.y.shape and data.tokens is not None:
             same = train.targets(rows) == train.inputs(rows)

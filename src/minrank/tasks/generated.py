@@ -13,7 +13,7 @@ from minrank.tasks.base import Criterion, Task
 
 Ids = NDArray[np.int64]
 
-# Each part of the data has its own stream of random numbers.
+# Each set has its own stream of random numbers.
 _TRAIN, _HELD_OUT, _FRESH, _VALIDATION = range(4)
 
 
@@ -22,10 +22,10 @@ class GeneratedTask(Task):
 
     Args:
         seq_len: the length to train at.
-        test_seq_len: the length to judge at. None is `seq_len`.
+        test_seq_len: the length to test at. None is `seq_len`.
         train_size: the number of sequences to train on.
-        held_out_size: the number to judge on.
-        target_accuracy: the share of the scored positions that must be right.
+        held_out_size: the number in the test set.
+        target_accuracy: the fraction of the scored positions that must be right.
         seed: decides the data.
     """
 
@@ -85,21 +85,21 @@ class GeneratedTask(Task):
 
     def generate(self) -> tuple[Split, Split]:
         return (
-            self._part(_TRAIN, self.train_size, self.seq_len),
-            self._part(_HELD_OUT, self.held_out_size, self.test_seq_len),
+            self._draw(_TRAIN, self.train_size, self.seq_len),
+            self._draw(_HELD_OUT, self.held_out_size, self.test_seq_len),
         )
 
-    def three_parts(self, validation_share: float) -> tuple[Split, Split, Split]:
-        """A step is chosen at the length that it will be judged at, on sequences of its own."""
-        train, validation, held_out = super().three_parts(validation_share)
+    def train_validation_test(self, fraction: float) -> tuple[Split, Split, Split]:
+        """The validation set has the length of the test set, and so sequences of its own."""
+        train, validation, held_out = super().train_validation_test(fraction)
         if self.test_seq_len != self.seq_len:
-            validation = self._part(_VALIDATION, len(validation["x"]), self.test_seq_len)
+            validation = self._draw(_VALIDATION, len(validation["x"]), self.test_seq_len)
         return train, validation, held_out
 
     def fresh_draw(self, size: int) -> Split:
-        return self._part(_FRESH, size, self.test_seq_len)
+        return self._draw(_FRESH, size, self.test_seq_len)
 
-    def _part(self, stream: int, size: int, length: int) -> Split:
+    def _draw(self, stream: int, size: int, length: int) -> Split:
         rng = np.random.default_rng(self.seed).spawn(stream + 1)[stream]
         x, y = self.draw_sequences(rng, size, length)
         if (y == IGNORED).all():

@@ -73,7 +73,7 @@ class MinIp(OverlapTask):
         if NONNEGATIVE_KERNEL not in traits.classes:
             return None
         constructed = self._constructed_rank()
-        # The theorem is about the worst of all inputs. A pool, or a share of them, may avoid it.
+        # The theorem is about the worst of all inputs. A pool, or a fraction of them, may avoid it.
         if not self.exhaustive or self.target_accuracy is not None:
             proved = constructed and best_code(self.bits, self.seq_len).proof.rank()
             return Bound(name="construction", constructed_rank=constructed, all_inputs_bound=proved)

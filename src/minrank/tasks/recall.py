@@ -37,7 +37,7 @@ class Recall(GeneratedTask):
         kind: `noisy` replaces some pairs by tokens from another vocabulary. In `fuzzy`, keys and
             values are runs of one to three tokens, and a sequence draws on vocab_size / 2 keys.
         vocab_size: the tokens of keys and values together.
-        noise: the share of the pairs that `noisy` replaces. None is 0.2.
+        noise: the fraction of the pairs that `noisy` replaces. None is 0.2.
         noise_vocab_size: the further tokens that it uses. None is 16.
 
     `GeneratedTask` explains the other arguments.

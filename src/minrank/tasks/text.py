@@ -48,7 +48,7 @@ class Text(Task):
     batch_size = 16
     lr = 0.008
     gradient_clip = 1.0
-    validation_share = 0.1
+    validation_fraction = 0.1
 
     def __init__(
         self,
@@ -96,15 +96,15 @@ class Text(Task):
         return None if self.corpus else " ".join(self._file.notes) or None
 
     def generate(self) -> tuple[Split, Split]:
-        train, held_out = self._parts([self.held_out])
+        train, held_out = self._splits([self.held_out])
         return train, held_out
 
-    def three_parts(self, validation_share: float) -> tuple[Split, Split, Split]:
-        train, held_out, validation = self._parts([self.held_out, validation_share])
+    def train_validation_test(self, fraction: float) -> tuple[Split, Split, Split]:
+        train, held_out, validation = self._splits([self.held_out, fraction])
         return train, validation, held_out
 
-    def _parts(self, shares: list[float]) -> list[Split]:
-        """Return the training data, and then whole blocks set aside for each share."""
+    def _splits(self, fractions: list[float]) -> list[Split]:
+        """Return the training data, and then whole blocks set aside for each fraction."""
         span = self.seq_len + 1
         if len(self.text) < _FEWEST_BLOCKS * span:
             raise MinrankError(
@@ -116,8 +116,8 @@ class Text(Task):
         count = len(self.text) // size
         blocks = np.frombuffer(self.text, np.uint8, count * size).reshape(count, size)
         order, aside = np.random.default_rng(self.seed).permutation(count), []
-        for share in shares:
-            held = max(1, min(round(share * count), len(order) - 1, _MOST_HELD_OUT // size))
+        for fraction in fractions:
+            held = max(1, min(round(fraction * count), len(order) - 1, _MOST_HELD_OUT // size))
             aside.append(order[:held])
             order = order[held:]
         if not len(order):
@@ -225,8 +225,8 @@ def frequency_loss(text: bytes) -> float:
     1.0
     """
     counts = np.bincount(np.frombuffer(text[:SIZE], np.uint8))
-    shares = counts[counts > 0] / counts.sum()
-    return float(-(shares * np.log(shares)).sum())
+    frequencies = counts[counts > 0] / counts.sum()
+    return float(-(frequencies * np.log(frequencies)).sum())
 
 
 def _standard_library() -> Iterator[str]:

@@ -30,7 +30,7 @@ class Constant(Model):
         return self.level.expand(*x.shape[: 1 if self.signature.per_sequence else 2], -1)
 
 
-class Linear(Constant):
+class LinearModel(Constant):
     """Linear in the position's own input and in the mean of those that it may see.
 
     With `in_order`, it is linear in the input at each of those positions.
@@ -64,24 +64,24 @@ class Linear(Constant):
         return self.level + (y[:, 0] if signature.per_sequence else y + mapped(self.own))
 
 
-def fit_baselines(task: Task, validation_share: float | None) -> Fits:
+def fit_baselines(task: Task, fraction: float | None) -> Fits:
     """Return none for a task whose targets are not the labels or vectors that its signature names."""
     signature = task.signature
-    train, *judged = task.three_parts(validation_share) if validation_share else task.splits
+    train, *judged = task.train_validation_test(fraction) if fraction else task.splits
     sample = _some(train, signature)
     if not _has_plain_targets(sample, signature) or len(sample["x"]) < 2:
         return {}
     level = _level(sample, signature)
     models: dict[str, Model] = {"constant": Constant(signature=signature, level=level)}
-    if validation_share:
-        fitting, choosing = sample, _some(judged[0], signature)
-    else:  # The held-out data judge, and so must not choose.
+    if fraction:
+        fitting, validation = sample, _some(judged[0], signature)
+    else:  # The test set must not choose the fit.
         rows = torch.arange(len(sample["x"]))
-        fitting, choosing = take(sample, rows[rows % 5 > 0]), take(sample, rows[::5])
+        fitting, validation = take(sample, rows[rows % 5 > 0]), take(sample, rows[::5])
     is_regression = signature.per_sequence and signature.outputs == "vectors"
     fitted = [
         (_ridge if is_regression and model.by_place is not None else _descended)(
-            model, task, fitting, choosing
+            model, task, fitting, validation
         )
         for model in _linear_models(signature, level)
     ]
@@ -100,13 +100,13 @@ def fit_baselines(task: Task, validation_share: float | None) -> Fits:
     return fits
 
 
-def _linear_models(signature: Signature, level: Tensor) -> list[Linear]:
+def _linear_models(signature: Signature, level: Tensor) -> list[LinearModel]:
     weights = signature.input_size * signature.output_size
     by_place = weights * signature.seq_len ** (1 if signature.per_sequence else 2)
     orders = [False] if weights <= _MOST_WEIGHTS else []
     if signature.inputs != "tokens" and not signature.test_seq_len and by_place <= _MOST_WEIGHTS:
         orders.append(True)
-    return [Linear(signature=signature, level=level, in_order=order) for order in orders]
+    return [LinearModel(signature=signature, level=level, in_order=order) for order in orders]
 
 
 def _some(split: Split, signature: Signature) -> Split:
@@ -139,7 +139,9 @@ def _level(split: Split, signature: Signature) -> Tensor:
 
 
 @torch.no_grad()
-def _ridge(model: Linear, task: Task, fitting: Split, choosing: Split) -> tuple[float, Linear]:
+def _ridge(
+    model: LinearModel, task: Task, fitting: Split, validation: Split
+) -> tuple[float, LinearModel]:
     """Solve least squares exactly, since the steps of a series are too alike for a descent to do well."""
     assert model.by_place is not None
     x, mask = unpad(fitting["x"], model.signature)
@@ -155,12 +157,14 @@ def _ridge(model: Linear, task: Task, fitting: Split, choosing: Split) -> tuple[
         weight = right.T @ ((values / (values**2 + penalty * len(x)))[:, None] * projected)
         model.by_place.copy_(unwhiten @ weight.view_as(model.by_place))
         model.level.copy_(level - mean @ weight)
-        found.append((task.loss(model(choosing["x"]), choosing).item(), copy.deepcopy(model)))
+        found.append((task.loss(model(validation["x"]), validation).item(), copy.deepcopy(model)))
     return min(found, key=lambda pair: pair[0])
 
 
 @torch.enable_grad()
-def _descended(model: Linear, task: Task, fitting: Split, choosing: Split) -> tuple[float, Linear]:
+def _descended(
+    model: LinearModel, task: Task, fitting: Split, validation: Split
+) -> tuple[float, LinearModel]:
     """Fit by L-BFGS, and return the least validation loss and its model. Stopping there regularises."""
     optimizer = torch.optim.LBFGS(
         model.parameters(),
@@ -181,7 +185,7 @@ def _descended(model: Linear, task: Task, fitting: Split, choosing: Split) -> tu
     least, best, best_round = math.inf, copy.deepcopy(model.state_dict()), 0
     for round_ in range(_ROUNDS):
         with torch.no_grad():
-            value = task.loss(model(choosing["x"]), choosing).item()
+            value = task.loss(model(validation["x"]), validation).item()
         if value < least:
             least, best, best_round = value, copy.deepcopy(model.state_dict()), round_
         if round_ - best_round >= _PATIENCE or not math.isfinite(value):

@@ -29,7 +29,7 @@ _SEEN_SEQUENCES = 400
 
 
 @dataclass(frozen=True)
-class Parts:
+class RunData:
     train: Split
     validation: Split
     """What is measured during training."""
@@ -37,15 +37,15 @@ class Parts:
     """What is read once, at the end. Without it the validation set is the held-out data."""
 
 
-_known: WeakKeyDictionary[Task, dict[tuple[float | None, bool], Parts]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Task, dict[tuple[float | None, bool], RunData]] = WeakKeyDictionary()
 
 
-def parts_of(task: Task, model: Model, validation: float | None) -> Parts:
-    """Runs on one task share their parts."""
+def splits_of(task: Task, model: Model, validation: float | None) -> RunData:
+    """Runs on one task use the same splits, which are made once."""
     known, key = _known.setdefault(task, {}), (validation, _can_narrow(model, task))
     if key not in known:
-        splits = task.splits if validation is None else task.three_parts(validation)
-        known[key] = Parts(*(narrowed(split, model, task) for split in splits))
+        splits = task.splits if validation is None else task.train_validation_test(validation)
+        known[key] = RunData(*(narrowed(split, model, task) for split in splits))
     return known[key]
 
 
@@ -177,19 +177,19 @@ def inputs_on(batch: Split, device: torch.device) -> Split:
     return {name: batch[name].to(device) for name in ("x", "at") if name in batch}
 
 
-def score_parts(
-    model: Model, task: Task, parts: Parts, device: torch.device
+def score_splits(
+    model: Model, task: Task, splits: RunData, device: torch.device
 ) -> tuple[dict[str, float], dict[str, float], Scores]:
-    """Return the metrics on the validation part and on the test part, and the scores to store."""
-    assert parts.test is not None
-    validation, scores = score(model, task, parts.validation, device, "validation")
-    test, test_scores = score(model, task, parts.test, device, "test")
-    missing = _SEEN_SEQUENCES - len(parts.validation["x"]) - len(parts.test["x"])
+    """Return the metrics on the validation set and on the test set, and the scores to store."""
+    assert splits.test is not None
+    validation, scores = score(model, task, splits.validation, device, "validation")
+    test, test_scores = score(model, task, splits.test, device, "test")
+    missing = _SEEN_SEQUENCES - len(splits.validation["x"]) - len(splits.test["x"])
     # A lone training sequence says nothing of the spread of a group's mean.
-    is_alike = "group" not in parts.test and parts.train.keys() == parts.test.keys()
-    if missing > 1 and is_alike and type(parts.train["x"]) is Tensor:  # Not too large to load.
-        rows = np.random.default_rng(0).permutation(len(parts.train["x"]))[:missing]
-        some = take(parts.train, torch.from_numpy(rows))
+    is_alike = "group" not in splits.test and splits.train.keys() == splits.test.keys()
+    if missing > 1 and is_alike and isinstance(splits.train["x"], Tensor):  # Not too large to load.
+        rows = np.random.default_rng(0).permutation(len(splits.train["x"]))[:missing]
+        some = take(splits.train, torch.from_numpy(rows))
         if (training := measure(model, task, some, device, scores=True).scores) is not None:
             scores["training"] = training
     return validation, test, scores | test_scores
@@ -198,7 +198,7 @@ def score_parts(
 def score(
     model: Model, task: Task, split: Split, device: torch.device, name: str
 ) -> tuple[dict[str, float], Scores]:
-    """Return the metrics on one part of the data, and its scores under that part's `name`."""
+    """Return the metrics on one split, and its scores under `name`."""
     measured = measure(model, task, split, device, scores=True)
     value = measured.metrics.get(task.criterion.metric, math.nan)
     scores: Scores = {name: np.full(len(split["x"]), value)}

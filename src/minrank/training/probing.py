@@ -25,14 +25,14 @@ _PLACES = 8
 _ROUNDING = 1e-4
 
 
-def take_probe(spec: RunSettings, run: RunFolder, task: Task, part: Split) -> None:
+def take_probe(spec: RunSettings, run: RunFolder, task: Task, split: Split) -> None:
     """Store the probe of the checkpoint that was just written, if it has any of a user's code."""
     x = output = None
     if spec.model.code:
         # Loading it will say what is wrong with a model that cannot be loaded or called.
         with suppress(Exception):
-            count = min(_SEQUENCES, spec.trainer.batch_size, len(part["x"]))
-            x = take(part, torch.arange(count))["x"]
+            count = min(_SEQUENCES, spec.trainer.batch_size, len(split["x"]))
+            x = take(split, torch.arange(count))["x"]
             model = load_trained(run.checkpoint, probed=False).model
             first = probe_output(model, x)
             output = first if agree(first, probe_output(model, x)) else None
@@ -114,7 +114,7 @@ def _check_model(run: RunFolder) -> None:
             f"{error} To train the model as it is now, choose another out."
         ) from error
     except MinrankError:
-        pass  # A damaged run is mended, or reported, later.
+        pass  # A damaged run is repaired, or reported, later.
 
 
 def is_users_own(model: Model) -> bool:

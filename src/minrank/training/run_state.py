@@ -25,7 +25,13 @@ from minrank.store.provenance import provenance
 from minrank.store.run import History, Run, Status
 from minrank.store.sharing import with_file_names, without_folders
 from minrank.tasks.base import BatchOrder, take
-from minrank.training.evaluation import Measured, measure, parts_of, score_parts, sequences_at_once
+from minrank.training.evaluation import (
+    Measured,
+    measure,
+    score_splits,
+    sequences_at_once,
+    splits_of,
+)
 from minrank.training.events import Emit, Finished, Stepped
 from minrank.training.fitting import WEIGHT_TYPES
 from minrank.training.probing import take_probe
@@ -33,7 +39,7 @@ from minrank.training.stopping import best_row, ending, is_solved
 from minrank.training.trained import load_trained
 from minrank.training.weight_hooks import Weights, plain_weights
 
-_DIAGNOSED_SEQUENCES, _CUT_SEQUENCES = 16, 512
+_DIAGNOSED_SEQUENCES, _TRUNCATION_SEQUENCES = 16, 512
 _MOST_TIME_SAVING = 0.05
 # Columns of history.csv and results.csv, which a value that a model logs must not replace.
 _OUR_COLUMNS = {
@@ -46,11 +52,9 @@ _OUR_COLUMNS = {
 class RunState:
     """Starts from the run's checkpoint if it has one. A trainer calls `took_steps` as it goes."""
 
-    def __init__(
-        self, spec: RunSettings, sweep: OutFolder, device: torch.device, emit: Emit
-    ) -> None:
-        self.spec, self.sweep, self.device, self.emit = spec, sweep, device, emit
-        self.folder = sweep.run(spec.run_id)
+    def __init__(self, spec: RunSettings, out: OutFolder, device: torch.device, emit: Emit) -> None:
+        self.spec, self.out, self.device, self.emit = spec, out, device, emit
+        self.folder = out.run(spec.run_id)
         self.task = build_task(spec.task)
         self.signature, self.criterion = self.task.signature, self.task.criterion
         self.model = build_model(spec, self.signature)
@@ -60,8 +64,8 @@ class RunState:
         if self._weight_type:
             self.measure_a_copy()
         self._ends_by = spec
-        self.parts = parts_of(self.task, self.model, spec.trainer.validation)
-        self.keeps_best = self.parts.test is not None or spec.trainer.start_from is not None
+        self.splits = splits_of(self.task, self.model, spec.trainer.validation)
+        self.keeps_best = self.splits.test is not None or spec.trainer.start_from is not None
         self.best_weights: Weights | None = None
         self.step = 0
         self.history: History = []
@@ -85,7 +89,7 @@ class RunState:
 
     @property
     def batch_size(self) -> int:
-        return min(self.spec.trainer.batch_size, len(self.parts.train["x"]))
+        return min(self.spec.trainer.batch_size, len(self.splits.train["x"]))
 
     @property
     def steps_to_evaluation(self) -> int:
@@ -96,16 +100,16 @@ class RunState:
     def step_size(self) -> int:
         """The sequences of one step, over all the batches that it accumulates."""
         wanted = self.batch_size * self.spec.trainer.accumulate_grad_batches
-        return min(wanted, len(self.parts.train["x"]))
+        return min(wanted, len(self.splits.train["x"]))
 
     @property
     def batches_per_step(self) -> int:
         return min(self.spec.trainer.accumulate_grad_batches, self.step_size)
 
     def order(self, steps: int) -> BatchOrder:
-        """Return the rows of the next steps, which are the same however a step is cut into batches."""
+        """Return the rows of the next steps, which are the same however a step is divided into batches."""
         return BatchOrder(
-            size=len(self.parts.train["x"]),
+            size=len(self.splits.train["x"]),
             batch_size=self.step_size,
             seed=self.spec.seed,
             start=self.step,
@@ -191,7 +195,7 @@ class RunState:
                 "recent_losses": self.recent_losses,
             },
         )
-        take_probe(self.spec, self.folder, self.task, self.parts.validation)
+        take_probe(self.spec, self.folder, self.task, self.splits.validation)
         self.folder.write_history(self.history)
         now = time.monotonic()
         interval = self.spec.trainer.checkpoint_seconds
@@ -250,12 +254,12 @@ class RunState:
 
     @torch.no_grad()
     def _start_from(self, run_id: str) -> None:
-        """Take the model of another run, cut to this one's rank."""
-        if self.sweep.run(run_id).read_result() is None:
+        """Take the model of another run, truncated to this one's rank."""
+        if self.out.run(run_id).read_result() is None:
             raise MinrankError(
                 f"trainer.start_from={run_id} is no finished run in this out. Use the out that has it."
             )
-        larger = load_trained(self.sweep.run(run_id).checkpoint).model
+        larger = load_trained(self.out.run(run_id).checkpoint).model
         if larger.rank == self.model.rank:
             self.model.load_state_dict(larger.state_dict())
             return
@@ -266,10 +270,11 @@ class RunState:
             or larger.rank < self.model.rank
         ):
             raise MinrankError(
-                f"The model of run {run_id} cannot be cut to rank={self.spec.rank}. Remove trainer.start_from."
+                f"The model of run {run_id} cannot be truncated to rank={self.spec.rank}. "
+                "Remove trainer.start_from."
             )
-        train = self.parts.train
-        count = min(_CUT_SEQUENCES, 4 * sequences_at_once(larger, train))
+        train = self.splits.train
+        count = min(_TRUNCATION_SEQUENCES, 4 * sequences_at_once(larger, train))
         rows = np.random.default_rng(self.spec.seed).permutation(len(train["x"]))[:count]
         batch = take(train, torch.from_numpy(rows))
         larger.cut_into(
@@ -286,12 +291,12 @@ class RunState:
         if self.recent_losses:
             row["train_loss"] = scale * sum(self.recent_losses) / len(self.recent_losses)
         measured = self._measure(
-            self.parts.validation, scores=self.keeps_best and self.criterion.target is not None
+            self.splits.validation, scores=self.keeps_best and self.criterion.target is not None
         )
         row |= measured.metrics
         if measured.is_finite:
-            count = min(_DIAGNOSED_SEQUENCES, self.batch_size, len(self.parts.validation["x"]))
-            x = take(self.parts.validation, torch.arange(count))["x"].to(self.device)
+            count = min(_DIAGNOSED_SEQUENCES, self.batch_size, len(self.splits.validation["x"]))
+            x = take(self.splits.validation, torch.arange(count))["x"].to(self.device)
             with self._measuring() as model:
                 row |= {name: float(value) for name, value in model.diagnostics(x).items()}
         self.history.append(row)
@@ -311,10 +316,10 @@ class RunState:
         if status != "ok":
             return ({} if status == "failed" else self.history[-1]), None
         chosen = best_row(self.criterion, self.history) if self.keeps_best else self.history[-1]
-        if self.parts.test is None:
+        if self.splits.test is None:
             return chosen, None
         with self._measuring() as model:
-            validation, test, scores = score_parts(model, self.task, self.parts, self.device)
+            validation, test, scores = score_splits(model, self.task, self.splits, self.device)
         self.folder.write_scores(scores)
         return chosen | test, validation | {"last_loss": self.history[-1]["loss"]}
 
@@ -327,7 +332,7 @@ class RunState:
                 spectrum = model.spectrum()
         store_result(
             self.spec,
-            self.sweep,
+            self.out,
             self.emit,
             status=status,
             cause=cause,
@@ -361,8 +366,8 @@ class RunState:
         }
 
 
-def store_result(spec: RunSettings, sweep: OutFolder, emit: Emit, **outcome: Any) -> None:
-    folder = sweep.run(spec.run_id)
+def store_result(spec: RunSettings, out: OutFolder, emit: Emit, **outcome: Any) -> None:
+    folder = out.run(spec.run_id)
     # It goes into tables and reports. The run's traceback has the whole paths.
     outcome["cause"] = outcome["cause"] and without_folders(outcome["cause"], spec.flat)
     folder.write_result(
@@ -377,11 +382,11 @@ def store_result(spec: RunSettings, sweep: OutFolder, emit: Emit, **outcome: Any
     emit(Finished(spec.run_id))
 
 
-def store_failure(spec: RunSettings, sweep: OutFolder, emit: Emit, cause: str) -> None:
+def store_failure(spec: RunSettings, out: OutFolder, emit: Emit, cause: str) -> None:
     """Record a run that failed before it could be measured, or took its process with it."""
     store_result(
         spec,
-        sweep,
+        out,
         emit,
         status="failed",
         cause=cause,

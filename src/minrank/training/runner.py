@@ -18,7 +18,7 @@ from minrank.training.stack import train_stack
 @code_held()
 def train_runs(
     specs: Sequence[RunSettings],
-    sweep: OutFolder,
+    out: OutFolder,
     device: torch.device,
     emit: Emit,
     *,
@@ -26,9 +26,7 @@ def train_runs(
 ) -> None:
     """Raises only Interrupted, after saving, or WriteError. Other failures become results."""
     with interrupts.deferred(), torch.enable_grad():
-        started = (
-            _start(spec, sweep, device, emit) for spec in specs if not interrupts.requested()
-        )
+        started = (_start(spec, out, device, emit) for spec in specs if not interrupts.requested())
         runs = [run for run in started if run and not run.done]
         if stacked and runs and not interrupts.requested():
             train_stack(runs)
@@ -50,15 +48,13 @@ def _require_planned_code(spec: RunSettings) -> None:
             )
 
 
-def _start(
-    spec: RunSettings, sweep: OutFolder, device: torch.device, emit: Emit
-) -> RunState | None:
+def _start(spec: RunSettings, out: OutFolder, device: torch.device, emit: Emit) -> RunState | None:
     try:
         _require_planned_code(spec)
-        return RunState(spec, sweep, device, emit)
+        return RunState(spec, out, device, emit)
     except WriteError:
         raise
     except Exception as error:
-        sweep.run(spec.run_id).write_traceback()
-        store_failure(spec, sweep, emit, first_line(error))
+        out.run(spec.run_id).write_traceback()
+        store_failure(spec, out, emit, first_line(error))
         return None

@@ -82,8 +82,8 @@ def train_alone(run: RunState) -> None:
 def _in_epochs(run: RunState, fractions: deque[float]) -> Task:
     """Return the run's task, with its batches divided into epochs that end at the evaluations."""
     task = copy.copy(run.task)
-    vars(task)["splits"] = run.parts.train, run.parts.validation
-    task.validation_share, task.batch_size = None, run.spec.trainer.batch_size
+    vars(task)["splits"] = run.splits.train, run.splits.validation
+    task.validation_fraction, task.batch_size = None, run.spec.trainer.batch_size
     task.order = _Batches(run.order(run.spec.trainer.max_steps - run.step), run.batches_per_step)
     vars(task)["train_dataloader"] = partial(_Epoch, run, _endless(task), fractions)
     return task
@@ -284,7 +284,7 @@ class _Follow(Callback):
 
     def _inputs(self, trainer: Trainer) -> Iterator[Tensor]:
         """One pass over the training data."""
-        train, size = self.run.parts.train, len(self.run.parts.train["x"])
+        train, size = self.run.splits.train, len(self.run.splits.train["x"])
         (shuffled,) = BatchOrder(size=size, batch_size=size, seed=self.run.spec.seed)
         for rows in shuffled.tensor_split(size // self.run.batch_size):
             yield trainer.precision_plugin.convert_input(take(train, rows)["x"])

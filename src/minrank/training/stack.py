@@ -50,7 +50,7 @@ _MODEL_HOOKS = [
     *VALIDATION_HOOKS,
 ]
 _PRECISIONS = ("32-true", "64-true", "bf16-mixed")
-Tensors = dict[str, Tensor]
+NamedTensors = dict[str, Tensor]
 Batching = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
 """Turns a function of one run's tensors into one of every run's."""
 # Past this many activations in a batch, a step's fixed cost is small and vmap only adds copies.
@@ -102,7 +102,7 @@ class Stack(LightningModule):
         groups: dict[Hashable, list[RunState]] = defaultdict(list)
         for run in self.live:
             shapes = tuple(tensor.shape for tensor in run.model.state_dict().values())
-            shapes += tuple(array.shape[1:] for array in run.parts.train.values())
+            shapes += tuple(array.shape[1:] for array in run.splits.train.values())
             key = run.spec.model_key, run.signature, shapes, run.step_size, run.steps_to_evaluation
             arithmetic = run.spec.trainer.precision, run.batches_per_step
             groups[run.spec.run_id if is_large(run) else (key, arithmetic)].append(run)
@@ -159,7 +159,7 @@ class OptimizerGroup:
         return [self._batch(rows) for rows in pieces]
 
     def _batch(self, rows: Tensor) -> Split:
-        batch = take(self.lead.parts.train, rows.flatten())
+        batch = take(self.lead.splits.train, rows.flatten())
         return {
             name: part.reshape(rows.shape + part.shape[1:]).to(self.lead.device)
             for name, part in batch.items()
@@ -197,7 +197,7 @@ class OptimizerGroup:
 
 def is_large(run: RunState) -> bool:
     """Whether the run's steps are faster outside vmap, which also rules out fused attention."""
-    numbers = run.batch_size * activations(run.model, run.parts.train)
+    numbers = run.batch_size * activations(run.model, run.splits.train)
     return numbers > _LARGE_STEP or run.signature.seq_len >= FUSED_FROM
 
 
@@ -222,7 +222,7 @@ def advance(runs: Sequence[RunState], *, verify: bool) -> list[tuple[RunState, i
     )
     for_each_run: Batching = _for_the_only_run if len(runs) == 1 else vmap
 
-    def forward(state: Tensors, inputs: Split) -> Tensor:
+    def forward(state: NamedTensors, inputs: Split) -> Tensor:
         return predict(
             lambda *arguments: functional_call(
                 template, state, arguments, tie_weights=shares_weights
@@ -230,7 +230,7 @@ def advance(runs: Sequence[RunState], *, verify: bool) -> list[tuple[RunState, i
             inputs,
         )
 
-    def state() -> Tensors:
+    def state() -> NamedTensors:
         return fixed | {
             name: _cat([group.weights[name] for group in groups]) for name in groups[0].weights
         }
@@ -292,7 +292,7 @@ def advance(runs: Sequence[RunState], *, verify: bool) -> list[tuple[RunState, i
 def _for_the_only_run(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """What vmap does for a leading axis of one row, with plain tensors."""
 
-    def unstacked(part: Tensor | Tensors) -> Tensor | Tensors:
+    def unstacked(part: Tensor | NamedTensors) -> Tensor | NamedTensors:
         return (
             part.squeeze(0)
             if isinstance(part, Tensor)
@@ -325,7 +325,7 @@ def _verify(runs: Sequence[RunState], inputs: Split, stacked: Tensor) -> None:
             )
 
 
-def _untrained(run: RunState) -> Tensors:
+def _untrained(run: RunState) -> NamedTensors:
     frozen = {name: p for name, p in run.model.named_parameters() if not p.requires_grad}
     return frozen | dict(run.model.named_buffers())
 
@@ -334,7 +334,7 @@ def _group_key(run: RunState) -> tuple[str, str, int]:
     return run.spec.task_key, run.spec.optimizer_key, run.step
 
 
-def _stack(rows: Sequence[Mapping[str, Tensor]]) -> Tensors:
+def _stack(rows: Sequence[Mapping[str, Tensor]]) -> NamedTensors:
     return {name: torch.stack([row[name].detach() for row in rows]) for name in rows[0]}
 
 

@@ -10,7 +10,7 @@ _BLOWN_UP = 100.0
 _CLEAR = 0.5
 _FAR = 10.0
 _FLAT = 0.01
-# Under 3% of a cosine schedule's summed learning rate comes after this share of its steps.
+# Under 3% of a cosine schedule's summed learning rate comes after this fraction of its steps.
 _LATE = 0.75
 # Standard errors by which a run must pass the target, so that other data are likely to confirm it.
 SAFE_MARGIN = 2.5
@@ -27,9 +27,9 @@ def is_solved(criterion: Criterion, value: float) -> bool | None:
 def best_row(criterion: Criterion, history: History) -> dict[str, float]:
     """Return the evaluation with the best metric, and among equals the least loss."""
     sign = -1 if criterion.maximize else 1
-    sound = [row for row in history if math.isfinite(row.get(criterion.metric, math.nan))]
+    finite = [row for row in history if math.isfinite(row.get(criterion.metric, math.nan))]
     return min(
-        sound or history[:1], key=lambda row: (sign * row.get(criterion.metric, 0), _loss(row))
+        finite or history[:1], key=lambda row: (sign * row.get(criterion.metric, 0), _loss(row))
     )
 
 

@@ -13,7 +13,7 @@ from minrank.models.mixers.base import Mask, Mixer, MixerShape, back_in_place, p
 from minrank.theory.attention import linear_mixer, softmax_mixer
 from minrank.theory.spectra import factored_singular_values, whitened_svd
 
-Maps = Float[Tensor, "heads rank smaller_rank"]
+HeadMaps = Float[Tensor, "heads rank smaller_rank"]
 
 FUSED_FROM = 64
 """The length from which softmax attention uses torch's fused kernel, which vmap cannot batch."""
@@ -25,12 +25,12 @@ class AttentionMixer(Mixer):
     def __init__(self, shape: MixerShape, size: int, key_bias: bool = True) -> None:
         super().__init__(shape)
         seen = shape.inputs - shape.value_size if shape.given_values else shape.inputs
-        self.query = _Linear(seen, size, shape, bias=True)
-        self.key = _Linear(seen, size, shape, bias=key_bias)
+        self.query = _HeadLinear(seen, size, shape, bias=True)
+        self.key = _HeadLinear(seen, size, shape, bias=key_bias)
         self.value: nn.Module = (
             _GivenValues(shape)
             if shape.given_values
-            else _Linear(seen, shape.value_size, shape, bias=True)
+            else _HeadLinear(seen, shape.value_size, shape, bias=True)
         )
 
     def forward(self, x: Float[Tensor, "b n w"], mask: Mask) -> Float[Tensor, "b n outputs"]:
@@ -51,7 +51,7 @@ class AttentionMixer(Mixer):
     def equivariant(self) -> bool:
         return True
 
-    def project_into(self, smaller: "AttentionMixer", queries: Maps, keys: Maps) -> None:
+    def project_into(self, smaller: "AttentionMixer", queries: HeadMaps, keys: HeadMaps) -> None:
         """Give a mixer of smaller rank this one's queries and keys, through a map for each head."""
         for own, other, maps in (
             (self.query, smaller.query, queries),
@@ -142,8 +142,8 @@ def identity_values(inputs: int, outputs: int) -> nn.Parameter:
     return nn.Parameter(torch.eye(inputs), requires_grad=False)
 
 
-class _Linear(nn.Linear):
-    """Maps the first `inputs` columns to `outputs` numbers for each head."""
+class _HeadLinear(nn.Linear):
+    """HeadMaps the first `inputs` columns to `outputs` numbers for each head."""
 
     def __init__(self, inputs: int, outputs: int, shape: MixerShape, bias: bool) -> None:
         super().__init__(inputs, shape.heads * outputs, bias=shape.bias and bias)
@@ -161,7 +161,7 @@ class _GivenValues(nn.Module):
         self.shape = shape
 
     def forward(self, x: Tensor) -> Tensor:
-        """Each head carries a share, so that their sum is on the scale of one value."""
+        """Each head carries a fraction, so that their sum is on the scale of one value."""
         return x[..., -self.shape.value_size :].tile(self.shape.heads) / self.shape.heads
 
 
