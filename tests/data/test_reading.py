@@ -400,8 +400,8 @@ def test_a_gzip_whose_stored_size_is_too_small_is_refused_unread(monkeypatch, ta
     ("kind", "ours"),
     [
         ("csv", "minrank.data.columns.assign_roles"),
-        ("csv", "minrank.data.table.Table._keep"),
-        ("parquet", "minrank.data.table.Table._keep"),
+        ("csv", "minrank.data.table.FileTable._keep"),
+        ("parquet", "minrank.data.table.FileTable._keep"),
         ("npz", "minrank.data.arrays.keys_for"),
         ("npz", "minrank.data.arrays.composed"),
         ("npz", "minrank.data.layout._number_labels"),

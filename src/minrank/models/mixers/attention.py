@@ -143,7 +143,7 @@ def identity_values(inputs: int, outputs: int) -> nn.Parameter:
 
 
 class _HeadLinear(nn.Linear):
-    """HeadMaps the first `inputs` columns to `outputs` numbers for each head."""
+    """Maps the first `inputs` columns to `outputs` numbers for each head."""
 
     def __init__(self, inputs: int, outputs: int, shape: MixerShape, bias: bool) -> None:
         super().__init__(inputs, shape.heads * outputs, bias=shape.bias and bias)
