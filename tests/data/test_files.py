@@ -156,7 +156,7 @@ def test_a_run_follows_the_contents_of_its_file_and_not_its_place():
     assert len({verdict.settings["task.path"] for verdict in result.verdicts}) == 2
 
 
-def test_a_files_own_three_parts_are_used():
+def test_a_files_own_three_sets_are_used():
     own = {"X_val": X[15:22], "Y_val": Y[15:22], "X_test": X[22:], "Y_test": Y[22:]}
     np.savez("data.npz", X=X[:15], Y=Y[:15], **own)
     task = minrank.FileTask(path="data.npz")

@@ -200,6 +200,25 @@ def test_large_arrays_are_read_a_batch_at_a_time(monkeypatch, name, launcher):
     assert mapped.metrics == pytest.approx(loaded.metrics, rel=1e-6)
 
 
+class OwnLoss(FileTask):
+    def loss(self, prediction, batch):
+        assert all(isinstance(array, torch.Tensor) for array in batch.values())
+        return (prediction - batch["y"]).abs().mean()
+
+
+class OwnData(FileTask):
+    def generate(self):
+        return tuple(split | {"y": -split["y"]} for split in super().generate())
+
+
+@pytest.mark.parametrize("task", [OwnLoss, OwnData])
+def test_a_subclass_gets_tensors_of_a_large_file(monkeypatch, task):
+    monkeypatch.setattr(standardise, "MOST_LOADED_BYTES", 0)
+    settings = {"task.path": str(folder(**arrays(*DATA["vectors to vectors"])))}
+    (run,) = sweep(task=task, rank=2, steps=2, settings=settings).runs
+    assert run.status == "ok"
+
+
 def test_chunks_change_nothing(monkeypatch):
     path = npz(**arrays(*DATA["unequal vectors to vectors"]))
     whole = FileTask(path=path)
@@ -291,8 +310,8 @@ X, Y = map(np.array, DATA["vectors to vectors"])
         ((X * [1, 1e-200, 1], Y), "X in .* column 1. Rescale"),
         ({"X": X, "Y": Y, "X_val": X * [1, 1, 1e60], "Y_val": Y}, "X_val in .* column 2"),
         ({"X": X, "Y": Y, "X_test": -X, "Y_test": Y + 1e60}, "Y_test in"),
-        ((X[:4], Y[:4]), "too few for three parts"),
-        ((X[:7], Y[:7]), "too few sequences for three parts"),
+        ((X[:4], Y[:4]), "too few for a training, a validation and a test set"),
+        ((X[:7], Y[:7]), "too few sequences: . for training"),
         (([*VECTORS, np.ones((2, 4))], np.arange(41) % 2), r"X\[40\] has shape"),
         (([*VECTORS, []], np.arange(41) % 2), r"X\[40\] is empty"),
         ((VECTORS, VECTORS[::-1]), "lengths must match"),

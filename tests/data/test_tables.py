@@ -180,3 +180,12 @@ def test_one_mistyped_label_among_few_sequences_is_named_by_row(count):
         table(text).describe()
     if count == 10:
         assert not table(text, per_sequence=False).signature.per_sequence
+
+
+def test_the_reading_names_the_validation_set_as_the_file_does():
+    three = with_column("Split", lambda i: "train" if i < 36 else "dev" if i < 48 else "test")
+    assert "Another 4, whose Split is dev, are the validation set." in table(three).describe()
+    two = table(three.replace("test", "train")).describe()
+    assert "Those whose Split is dev are the test set" in two and "X_val" not in two
+    np.savez("own.npz", x=X[:12], y=LABELS[:12], x_valid=X[12:], y_valid=LABELS[12:])
+    assert "Those from x_valid are the test set" in FileTask(path="own.npz").describe()
