@@ -14,6 +14,7 @@ from playwright.sync_api import expect
 
 from minrank.dashboard.app import make_app
 from minrank.render.export import export_table
+from minrank.store.files import FORMAT
 from minrank.store.out import OutFolder
 
 MARKUP = "=1+1 <img src=x onerror=alert(1)> & 50%_#"
@@ -37,7 +38,7 @@ def root(tmp_path_factory):
 
 def test_list_filter_and_compare(page):
     rows = page.locator("#entries tbody tr")
-    expect(rows.filter(has_text="lengths")).to_contain_text("seq_len=4: Rank 4 is the smallest")
+    expect(rows.filter(has_text="lengths")).to_contain_text("seq_len=4: Trained: rank 4 is enough")
     expect(rows.filter(has_text="broken")).to_contain_text("has problems")
     expect(rows.filter(has_text="link")).to_have_count(0)
     page.get_by_label("Filter").fill("trained_rank=4 runs=6")
@@ -92,7 +93,9 @@ def test_every_kind_opens_and_names_its_subject(page, kind, subject):
 
 def test_a_search_keeps_its_statements_apart(page):
     page.get_by_role("link", name="stored/search").click()
-    expect(page.locator(".verdict b")).to_have_text(["Trained:", "Predicted:", "Checkpoint:"])
+    expect(page.locator(".verdict b")).to_have_text(
+        ["Trained:", "Score:", "Predicted:", "Checkpoint:"]
+    )
 
 
 def test_a_report_draws_with_no_server(page, root):
@@ -185,7 +188,7 @@ def test_exports(root, cli):
 
 def test_formulas_and_commands_stay_text():
     table = [["name", "value"], ["=1+1", -2.0], [r"[\input{a}^^5c", 3]]
-    assert export_table(table, "csv").splitlines()[1] == "'=1+1,-2.0,2"
+    assert export_table(table, "csv").splitlines()[1] == f"'=1+1,-2.0,{FORMAT}"
     assert (
         r"{[}\textbackslash{}input\{a\}\textasciicircum{}\textasciicircum{}5c & 3 \\"
         in export_table(table, "tex")
