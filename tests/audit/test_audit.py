@@ -59,6 +59,7 @@ def losses(audit):
     return {(row["method"], row["rank"]): row["loss"] for row in audit.truncation}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", CAUSAL + ENCODERS)
 def test_the_planted_head_and_rank_are_found(audited, kind):
     _, audit = audited(kind)
@@ -66,6 +67,7 @@ def test_the_planted_head_and_rank_are_found(audited, kind):
     assert [head for head in low if head[2] < SIZE] == [tuple(PLANTED.values())]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", CAUSAL + ENCODERS)
 @torch.no_grad()
 def test_reported_losses_are_the_models_own(audited, kind):
@@ -104,6 +106,7 @@ def test_attention_measures_match_the_models_own_weights(audited, kind):
         assert {key: head[key] for key in expected} == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.quick
 @torch.no_grad()
 def test_the_whitened_kernel_has_the_spectrum_of_all_scores(audited):
     model, audit = audited("gpt2")

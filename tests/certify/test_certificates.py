@@ -173,6 +173,7 @@ def test_a_changed_certificate_is_refused_with_the_reason(cli, made, name, chang
     assert reason in refusal(cli, json.dumps(certificate | change(certificate)))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
@@ -203,6 +204,7 @@ def test_each_changed_entry_of_a_polynomial_is_refused(cli):
             assert "no polynomial of degree" in refusal(cli, json.dumps(changed))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("tolerance", ["0.4999999", "0.000000001", "0.123456789"])
 def test_verify_states_the_tolerance_exactly(cli, tolerance):
     Path("c.json").write_text(
@@ -224,6 +226,7 @@ def test_certify_states_long_decimals_exactly(cli):
     assert floor - 1 < float(cell(table[1][1])) <= floor
 
 
+@pytest.mark.quick
 def test_rounding_is_to_the_safe_side():
     rng = random.Random(0)
     for count in (10**15 - 1, *(rng.getrandbits(rng.randint(41, 900)) for _ in range(300))):

@@ -79,6 +79,7 @@ def test_the_same_seed_gives_the_same_numbers():
     assert torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.quick
 def test_python_and_the_command_line_describe_the_same_run(cli):
     cli(
         "train",
@@ -95,6 +96,7 @@ def test_python_and_the_command_line_describe_the_same_run(cli):
     assert minrank.load_sweep("b").runs == [run]
 
 
+@pytest.mark.quick
 def test_a_loaded_model_has_the_stored_loss():
     (run,) = sweep(steps=60, rank=2, settings={"model.heads": 2}).runs
     held_out = minrank.Teacher().splits[1]
@@ -102,6 +104,7 @@ def test_a_loaded_model_has_the_stored_loss():
     assert loss.item() == pytest.approx(run.loss, rel=1e-5)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("target", ["this.Zen", "pathlib.Path"])
 def test_a_checkpoint_cannot_choose_what_runs(target):
     (run,) = sweep(steps=1, rank=1).runs

@@ -68,6 +68,7 @@ def test_a_file_that_is_never_closed_is_named(monkeypatch):
         sweep(steps=2, rank=1)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("key", "meant"),
     [
@@ -86,6 +87,7 @@ def test_only_a_near_key_is_suggested(cli, key, meant):
     assert f"Did you mean {meant}?" in err if meant else "Did you mean" not in err
 
 
+@pytest.mark.quick
 def test_a_list_of_models_is_not_read_as_its_last(cli):
     assert "add -m" in cli("train", "model=[gla,deltanet]")[2]
     with pytest.raises(minrank.MinrankError, match="grid="):
@@ -96,6 +98,7 @@ def bug(*_, **__):
     raise KeyError("ours")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("ours", "arguments"),
     [
@@ -114,6 +117,7 @@ class Faulty(minrank.Teacher):
     generate = bug
 
 
+@pytest.mark.quick
 def test_a_bug_in_the_users_class_is_not_called_ours():
     with pytest.raises(minrank.MinrankError, match=r"task=Faulty cannot be built.*KeyError"):
         sweep(task=Faulty, rank=1)

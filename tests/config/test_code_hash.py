@@ -207,11 +207,13 @@ NO_CHANGES = [
 ]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("old", "new"), CHANGES)
 def test_an_edit_of_what_the_class_reaches_changes_the_hash(hashed, old, new):
     assert hashed(old, new) != hashed()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("old", "new"), NO_CHANGES)
 def test_other_edits_leave_it(hashed, old, new):
     assert hashed(old, new) == hashed()

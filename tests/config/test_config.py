@@ -70,6 +70,7 @@ def test_bad_input_gets_one_line_and_writes_nothing(cli, arguments):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -108,6 +109,7 @@ def test_out_is_text(cli, out):
     assert len(rows(out)) == 1
 
 
+@pytest.mark.quick
 def test_runs_that_differ_in_an_unread_key_merge(cli):
     np.savez("d.npz", **dict(zip("XY", attention_data(2, size=40), strict=True)))
     arguments = ["task=teacher,file", "task.path=d.npz", "seq_len=4,5", "task.true_rank=2"]
@@ -120,6 +122,7 @@ def test_runs_that_differ_in_an_unread_key_merge(cli):
     assert len(summary()["verdicts"]) == 3
 
 
+@pytest.mark.quick
 def test_interpolation_follows_each_point():
     points = compose_points(["rank=2,3", "task.true_rank=${rank}"], True, [])
     assert [point["task.true_rank"] for point in points] == [2, 3]
@@ -154,6 +157,7 @@ def test_every_config_composes_and_passes_the_schema(group, name):
     assert plan(request.points, 2**33)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("group", ["model", "task", "logger", LAUNCHER])
 def test_yaml_files_list_their_classes_defaults(group):
     for name in choices(group):
@@ -172,6 +176,7 @@ def test_yaml_files_list_their_classes_defaults(group):
         }
 
 
+@pytest.mark.quick
 def test_help_lists_keys_and_choices(cli):
     code, out, _ = cli("train", "--help")
     assert code == 0

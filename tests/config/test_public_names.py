@@ -103,6 +103,7 @@ def test_a_public_class_is_the_same_run_as_its_name(group):
         assert run_id(getattr(minrank, make_classes.CLASSES[name])) == run_id(name)
 
 
+@pytest.mark.quick
 def test_a_stored_class_loads_wherever_it_has_moved(run_ids, monkeypatch):
     for name in make_classes.CLASSES.values():
         monkeypatch.setitem(vars(minrank), name, getattr(minrank, name))
@@ -112,6 +113,7 @@ def test_a_stored_class_loads_wherever_it_has_moved(run_ids, monkeypatch):
         minrank.load_model(f"classes/runs/{run_id}")
 
 
+@pytest.mark.quick
 def test_every_mixer_is_stored_by_its_name():
     assert {cls.__name__: name for name, cls in MIXERS.items()} == MIXER_NAMES
 

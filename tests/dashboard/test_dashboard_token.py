@@ -23,6 +23,7 @@ def app():
     return make_app(Path("res"), TOKEN)
 
 
+@pytest.mark.quick
 def test_every_route_refuses_a_missing_or_wrong_token(app):
     assert len(list(app.url_map.iter_rules())) == 6, "add the new route to PAGES"
     client = app.test_client()
@@ -35,6 +36,7 @@ def test_every_route_refuses_a_missing_or_wrong_token(app):
     assert client.head("/").status_code == client.options("/").status_code == 401
 
 
+@pytest.mark.quick
 def test_a_script_with_no_cookies_gets_its_answer_and_no_page_repeats_the_token(app):
     for page in ("/", "/results", "/report", "/export/error_floors.csv"):
         query = {"in": "proof", "token": TOKEN}
@@ -43,6 +45,7 @@ def test_a_script_with_no_cookies_gets_its_answer_and_no_page_repeats_the_token(
         assert "sesame" not in response.text + str(response.headers)
 
 
+@pytest.mark.quick
 def test_a_browser_trades_the_token_for_a_cookie_of_that_port(app):
     client, home = app.test_client(), "http://localhost:8123"
     query = [("in", "proof"), ("token", TOKEN), ("tick", "a"), ("tick", "b")]

@@ -128,6 +128,7 @@ def test_every_format_gives_the_same_data(name, kind):
     assert_same(FileTask(path=FORMATS[kind](*DATA[name])), expected)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", DATA)
 def test_lists_from_python_give_the_same_data(name):
     xs, ys = DATA[name]

@@ -64,6 +64,7 @@ RECORDINGS = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("stride", [1, 3, 8])
 @pytest.mark.parametrize("kind", RECORDINGS)
 def test_the_windows_of_a_recording_stay_together_and_count_as_one(kind, stride):
@@ -97,6 +98,7 @@ def test_large_data_are_sampled_and_their_windows_still_found(monkeypatch):
     assert_apart(*(first[own] // 216 for own in rows))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("horizon", "columns", "stride"), [(6, 1, 1), (6, 1, 8), (40, 1, 2), (40, 2, 2), (16, 2, 1)]
 )
@@ -169,12 +171,14 @@ def test_independent_data_keep_their_split_and_their_ids(kind):
     assert sum(map(len, rows)) == len(x) and task.revision is None
 
 
+@pytest.mark.quick
 def test_copies_count_as_one():
     rows, parts, _ = numbered(noise(100, 8, 2).repeat(3, axis=0))
     assert parts[2]["group"].tolist() == np.unique(rows[2] // 3, return_inverse=True)[1].tolist()
     assert "group" not in numbered(noise(100, 8, 2))[1][2]
 
 
+@pytest.mark.quick
 def test_groups_come_from_an_array_or_a_column():
     x, subjects = noise(200, 2, 1), rng(0).integers(30, size=200)
     rows, parts, _ = numbered(x, groups=np.char.add("s", subjects.astype(str)))

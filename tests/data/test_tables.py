@@ -10,6 +10,8 @@ import torch
 
 from minrank import FileTask, MinrankError
 
+pytestmark = pytest.mark.quick
+
 X = np.random.default_rng(0).normal(size=(20, 3, 2)).round(2)
 LABELS = np.array(["marché", "sit"] * 10)
 HEADER = "sequence,speed,load,label"

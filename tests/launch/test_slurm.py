@@ -86,6 +86,7 @@ def test_the_sbatch_script_requeues_and_resumes(cluster, monkeypatch):
     assert minrank.load_sweep("out").runs[0].resumed_from > 0
 
 
+@pytest.mark.quick
 def test_a_dry_run_needs_no_answer_from_the_cluster(cli, monkeypatch):
     for name in ("scontrol", "sbatch", "srun", "squeue"):
         Path(name).write_text("#!/bin/sh\necho no controller >&2; exit 1\n")
@@ -97,6 +98,7 @@ def test_a_dry_run_needs_no_answer_from_the_cluster(cli, monkeypatch):
     assert (code, "no controller" in err) == (2, True)
 
 
+@pytest.mark.quick
 def test_without_slurm_it_says_so_and_a_dry_run_still_works(cli, monkeypatch):
     monkeypatch.setenv("PATH", "")
     code, _, err = cli(*SLURM)

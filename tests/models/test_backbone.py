@@ -28,6 +28,7 @@ class Mean(minrank.Mixer):
         return self.shape.outputs
 
 
+@pytest.mark.quick
 def test_narrow_values_match_their_definition():
     model = minrank.SoftmaxAttention(signature=VECTORS, rank=3, heads=2, value_size=2, init_scale=1)
     (mixer,), x = model.mixers, torch.randn(5, 6)
@@ -40,6 +41,7 @@ def test_narrow_values_match_their_definition():
     torch.testing.assert_close(model(x[None])[0], torch.cat(heads, -1) @ mixer.projection.weight.T)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("blocks", [False, True])
 @pytest.mark.parametrize("value_size", [None, 3])
 @pytest.mark.parametrize("readout", ["none", "linear", "query"])

@@ -55,6 +55,7 @@ def kernel_by_definition(name, q, k, feature_map):
     }[name]()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("n", [3, 70])
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("name", MAPS)
@@ -165,6 +166,7 @@ def test_a_long_sum_survives_autocast(name):
     assert (rough.float() - model(x)).abs().max() < 0.05
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("name", "options", "ranks"),
     [
@@ -185,6 +187,7 @@ def test_a_map_takes_just_the_ranks_that_it_can_give(name, options, ranks):
                 build(name, rank=rank, **options)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("options", "classes"),
     [

@@ -8,6 +8,7 @@ from minrank.tasks.base import BatchOrder
 from minrank.theory.spectra import energy_rank, factored_singular_values, rank_99
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("cls", [minrank.SoftmaxAttention, minrank.LinearAttention])
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("seed", range(4))
@@ -32,6 +33,7 @@ def test_attention_matches_its_definition(cls, causal, seed):
     torch.testing.assert_close(model(x), expected)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("spectrum", "expected"), [("flat", 4.0), ("decay", 1.54)])
 def test_the_teacher_has_the_stated_kernel_and_noise(spectrum, expected):
     task = minrank.Teacher(spectrum=spectrum, seed=5)
@@ -44,6 +46,7 @@ def test_the_teacher_has_the_stated_kernel_and_noise(spectrum, expected):
     assert torch.cdist(train["x"].flatten(1), held_out["x"].flatten(1)).min() > 1
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("seed", range(5))
 def test_singular_values_from_factors(seed):
     torch.manual_seed(seed)
@@ -54,6 +57,7 @@ def test_singular_values_from_factors(seed):
     assert rank_99(values) == next(k for k in range(1, 7) if energy[:k].sum() >= 0.99)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("start", [0, 2, 3, 7])
 def test_a_step_gets_the_same_rows_from_any_start(start):
     whole = torch.stack(list(BatchOrder(size=14, batch_size=4, seed=0, steps=12)))

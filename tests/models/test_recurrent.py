@@ -62,6 +62,7 @@ def draw(length, channels, strongest=0.3):
     return q, normalize(k, dim=-1), v, g, 2 * torch.rand(2, 2, length, 1)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("delta_rule", [False, True])
 @pytest.mark.parametrize("channels", [1, 6])
 @pytest.mark.parametrize(
@@ -167,6 +168,7 @@ def decode_window(mixer, tokens, window):
     return torch.stack(outputs), sum(k.numel() + v.numel() for k, v in cache)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
 def test_a_mixer_matches_decoding_and_keeps_as_much(name, options):
     mixer, x = make(name, **options), torch.randn(2, 37, 6, requires_grad=True)

@@ -14,6 +14,7 @@ from minrank.theory.spectra import equivariant_floor
 SMALL = {"dim": 8, "seq_len": 6, "train_size": 300, "spectrum": "decay"}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("mixer", MIXERS)
 @pytest.mark.parametrize("causal", [False, True])
 def test_the_gauss_newton_system_matches_autograd(mixer, causal):
@@ -55,6 +56,7 @@ def test_the_rank_test_keeps_its_level_and_its_stated_power():
     assert 0.75 < found < 0.99
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("family", ["softmax", "linear_qk", "fixed_operator"])
 @pytest.mark.parametrize(("rank", "noise"), [(1, 0.1), (3, 0), (6, 0.01)])
 def test_it_picks_the_family_and_the_rank(family, rank, noise):
@@ -110,6 +112,7 @@ def test_starting_from_a_sample_ends_at_the_same_fit(mixer):
     )
 
 
+@pytest.mark.quick
 def test_the_closed_form_is_exact_without_noise():
     task = minrank.Teacher(noise=0, true_rank=5, **SMALL)
     assert minrank.predict(task, method="closed_form").predicted_rank == 5

@@ -56,12 +56,14 @@ ORDINARY = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("kind", ORDINARY)
 def test_ordinary_text_needs_no_encoding_named(kind, encoding):
     assert read(ORDINARY[kind].encode(encoding)) == ORDINARY[kind]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "text", [RUSSIAN, "注意力的秩。" * 9, "∀ε>0 ∃δ: ‖x‖≤δ ⇒ ∑ 🙂", COLOURED_LOG]
 )
@@ -102,6 +104,7 @@ SAVED_RECORDS = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", SAVED_RECORDS)
 def test_json_records_give_their_text(name):
     assert read(SAVED_RECORDS[name], name) == "\n".join(LINES) + "\n"
@@ -112,6 +115,7 @@ def test_other_text_with_brackets_stays_whole(text):
     assert read(text) == text
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("data", "cause"),
     [

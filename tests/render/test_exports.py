@@ -177,6 +177,7 @@ def test_any_table_fits_an_article():
     assert typeset(tables) == []
 
 
+@pytest.mark.quick
 def test_headings_and_numbers_read_as_in_a_paper():
     written = export_table([["seq_len", "train_loss", "state_size"], [8, -1.5e-05, 3]], "tex")
     assert re.findall("[A-Z][a-z ]+[a-z]", written.partition("toprule")[2]) == [

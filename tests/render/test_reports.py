@@ -43,6 +43,7 @@ def verdict(losses, **criterion):
     return judge(Evidence(runs), {})
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("losses", "smallest", "failing", "untested", "words"),
     [
@@ -66,6 +67,7 @@ def test_verdicts_against_a_target(losses, smallest, failing, untested, words):
     assert words in found.sentence
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("losses", "smallest", "words"),
     [
@@ -82,12 +84,14 @@ def test_relative_verdicts(losses, smallest, words):
     assert words in found.sentence
 
 
+@pytest.mark.quick
 def test_a_metric_can_be_maximised():
     assert (
         verdict({1: [0.5], 2: [0.7, 0.995]}, target=0.99, maximize=True).smallest_solving_rank == 2
     )
 
 
+@pytest.mark.quick
 def test_a_row_has_the_median_the_range_and_the_count():
     (row,) = verdict({2: [9, 0.5, None, 2]}, target=1.0).ranks
     assert (row.median, row.low, row.high, row.solved, row.ok, row.runs) == (2, 0.5, 9, 1, 3, 4)
@@ -129,6 +133,7 @@ def test_markup_in_names_stays_text(cli):
     assert not any(text in page for text in ("<img src=x", "<!--<script>", "<b>out"))
 
 
+@pytest.mark.quick
 def test_a_formula_stays_text_and_a_negative_number_stays_a_number():
     Path("table.csv").write_text(
         csv_text([{"name": "=1+1", "value": -2.5, "missing": float("nan")}])

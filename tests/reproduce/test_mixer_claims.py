@@ -10,6 +10,8 @@ from minrank.config.compose import compose_points
 from minrank.render.charts import figure
 from minrank.reproduce.claims.field import CLAIMS
 
+pytestmark = pytest.mark.quick
+
 ADDITIVE, DELTA_RULES = ["retnet", "gla", "mamba2"], ["deltanet", "gated_deltanet", "kda"]
 
 

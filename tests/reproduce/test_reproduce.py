@@ -1,6 +1,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 from helpers import rows, summary
 
 from minrank.reproduce import claims
@@ -31,6 +32,7 @@ def test_a_verdict_follows_the_measurement(cli, monkeypatch):
     assert rows(name="claims.csv")[0]["verdict"] == "differs"
 
 
+@pytest.mark.quick
 def test_an_unknown_claim_gets_the_nearest(cli):
     code, _, err = cli("reproduce", "claim=lader")
     assert code == 2

@@ -39,6 +39,7 @@ def find(out="out", **arguments):
     return minrank.find(out=out, logger="csv", progress=False, **arguments)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("seed", range(40))
 def test_a_descent_ends_on_the_threshold_with_fresh_starts_there_and_under_it(seed):
     rng = random.Random(seed)
@@ -61,6 +62,7 @@ def test_a_descent_ends_on_the_threshold_with_fresh_starts_there_and_under_it(se
     assert len(pairs) <= 120
 
 
+@pytest.mark.quick
 def test_a_small_rank_is_still_found_where_the_generous_ones_overfit():
     study = Study(size_key="rank", sizes=range(1, 17), seeds=2)
     rounds = descend(study, None, Bracket(ranks=study.sizes, start=[1, 4], seeds=2))

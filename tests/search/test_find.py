@@ -18,6 +18,7 @@ def play(bracket, solves):
     return solved
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("seed", range(40))
 def test_a_bracket_finds_the_threshold_from_any_start_despite_unlucky_trials(seed):
     rng = random.Random(seed)
@@ -34,6 +35,7 @@ def test_a_bracket_finds_the_threshold_from_any_start_despite_unlucky_trials(see
     assert len(solved) <= 120
 
 
+@pytest.mark.quick
 def test_a_bracket_retries_the_largest_rank_before_giving_up():
     solved = play(Bracket(ranks=range(1, 17), start=[1], seeds=1), lambda trial: False)
     assert {trial.rank for trial in solved if trial.length > 1} == {16}
@@ -123,6 +125,7 @@ def test_a_curve_starts_from_the_proof_and_keeps_to_the_models_ranks(cli):
     )
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -87,6 +87,7 @@ def close(a, b):
     torch.testing.assert_close(a, b, atol=1e-3, rtol=0)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("share", ["layer", "head"])
 @pytest.mark.parametrize("kind", CAUSAL)
 @torch.no_grad()
@@ -202,6 +203,7 @@ def test_no_test_window_is_fitted_chosen_or_distilled_on():
     assert not choose & (fit | distil)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("seed", range(3))
 def test_the_kept_directions_have_the_least_weighted_error(seed):
     torch.manual_seed(seed)
@@ -216,6 +218,7 @@ def test_the_kept_directions_have_the_least_weighted_error(seed):
         assert [error, found.gains[rank:].sum().item()] == pytest.approx([least] * 2, abs=0.05)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("seed", range(3))
 def test_allotted_ranks_gain_the_most_that_any_could(seed):
     torch.manual_seed(seed)

@@ -23,6 +23,7 @@ def run_ids(request, in_empty_folder):
     return json.loads(Path("run_ids.json").read_text())
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_checkpoint_gives_the_same_outputs(run_ids, name):
     stored, model = (

@@ -25,6 +25,7 @@ def stored(request, in_empty_folder):
     shutil.copytree(request.param, ".", dirs_exist_ok=True)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", ["sweep", "search"])
 def test_a_sweep_gives_the_results_that_it_stored(cli, name):
     before, table = summary(name), rows(name)
@@ -42,6 +43,7 @@ def test_a_sweep_gives_the_results_that_it_stored(cli, name):
         assert OutFolder(Path(name)).run(run.run_id).read_settings().run_id == run.run_id
 
 
+@pytest.mark.quick
 def test_a_checkpoint_predicts_as_it_did():
     data, run = np.load("data.npz"), minrank.load_sweep("sweep").runs[-1]
     error = minrank.load_model(run)(data["X"]) - torch.tensor(data["Y"])
@@ -64,6 +66,7 @@ def test_a_search_resumes_with_its_stored_runs(cli):
     assert len({(run.rank, run.seed, run.steps, run.loss) for run in after}) == len(after)
 
 
+@pytest.mark.quick
 def test_a_certificate_verifies(cli):
     assert cli("verify", "certificate/certificate.json")[0] == 0
 
@@ -106,6 +109,7 @@ def test_every_kind_has_its_charts():
         assert all(len(table) > 1 for table in tables.values())
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("file", "command"),
     [
@@ -124,6 +128,7 @@ def test_a_newer_format_is_refused(cli, file, command):
     assert "upgrade minrank" in (out + err).lower()
 
 
+@pytest.mark.quick
 def test_a_newer_checkpoint_is_refused():
     path = next(Path("sweep").rglob("checkpoint.pt"))
     torch.save(torch.load(path, weights_only=True) | {"format": 99}, path)

@@ -16,6 +16,7 @@ LONG = ["train", "-m", "rank=2,4", "seed=0,1,2", "logger=csv", "trainer.early_st
 LONG += ["trainer.max_steps=500", "trainer.checkpoint_seconds=0.1", "hydra.launcher.stack_size=2"]
 
 
+@pytest.mark.quick
 def test_the_same_out_skips_adds_and_never_mixes_settings():
     sweep(steps=20, rank=[1, 2])
     before = stamps("*")
@@ -149,6 +150,7 @@ def test_damaged_files_are_flagged_and_mended(cli):
     assert sweep(steps=20, rank=[1, 2]).runs == [first, second]
 
 
+@pytest.mark.quick
 def test_a_newer_format_is_refused_and_left_alone():
     (run,) = sweep(steps=1, rank=1).runs
     (run.folder / "result.json").write_text(json.dumps({"format": 99}))

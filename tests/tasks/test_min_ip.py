@@ -39,6 +39,7 @@ def built(cls, task, rank, **options):
     return cls(signature=task.signature, rank=rank, **options)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("task", "scored"),
     [
@@ -59,6 +60,7 @@ def test_targets_are_the_least_overlaps(task, scored):
         assert y == [min(len(ones[i] & other) for other in ones) for i in scored]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("bits", [1, 4, 12])
 def test_pools_share_no_input_even_reordered(bits):
     train, held_out = (

@@ -21,12 +21,14 @@ def sequences(task):
         yield from zip(split["x"].tolist(), split["y"].tolist(), strict=True)
 
 
+@pytest.mark.quick
 def test_parity_counts_ones():
     for split in minrank.Parity(test_seq_len=40).splits:
         assert torch.equal(split["y"], split["x"].cumsum(1) % 2)
         assert split["x"].float().mean() == pytest.approx(0.5, abs=0.02)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("n", [3, 4, 5])
 def test_a_label_is_where_the_permutations_leave_things(n):
     elements = list(itertools.permutations(range(n)))
@@ -37,6 +39,7 @@ def test_a_label_is_where_the_permutations_leave_things(n):
             assert places == elements[label]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("name", "order", "abelian"), [("Z7", 7, True), ("a3", 3, True), ("A_5", 60, False)]
 )
@@ -47,6 +50,7 @@ def test_tables_are_groups(name, order, abelian):
     assert (table == table.T).all() == abelian
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", ["plain", "noisy", "fuzzy"])
 @pytest.mark.parametrize("length", [9, 40])
 def test_recall_scores_just_the_values_of_keys_seen_before(kind, length):
@@ -72,6 +76,7 @@ def test_recall_scores_just_the_values_of_keys_seen_before(kind, length):
     assert task.signature.input_size == task.splits[0]["x"].max() + 1
 
 
+@pytest.mark.quick
 def test_selective_copy_asks_for_the_tokens_in_order():
     task = minrank.SelectiveCopy(copies=4, test_seq_len=9, train_size=300)
     for x, y in sequences(task):
@@ -116,6 +121,7 @@ def test_mqar_draws_what_release_6b0d0fe_drew():
     assert hashlib.sha256(data).hexdigest()[:16] == "e567eaa80499c339"
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

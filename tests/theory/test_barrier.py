@@ -58,6 +58,7 @@ def test_a_random_kernel_that_is_right_obeys_gap_domination(positional):
     assert 1 < min(ratios) < 1.1
 
 
+@pytest.mark.quick
 def test_a_factor_under_one_would_be_unsound():
     # The formula gives 1/2 for a gap of 3 at tolerance 1. A heavy query is right far under that.
     error = least_error(np.array([1e4, 0.01, 1]), [([0, 1, 1], 0), ([0, 2, 2], 3), ([0, 1, 2], 0)])
@@ -65,6 +66,7 @@ def test_a_factor_under_one_would_be_unsound():
     assert domination(3, 3, Fraction(1)) is None
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("n", [2, 3, 4, 9])
 @pytest.mark.parametrize("tolerance", ["1/10", "1/2", "0.77", "3/2"])
 def test_amplification_is_the_best_of_all_splits(n, tolerance):
@@ -124,6 +126,7 @@ def test_a_quadratic_of_a_random_kernel_has_just_the_rank_that_the_lemma_allows(
         assert quadratic_rank(words, identity, (Fraction(0), HALF)) == needed
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("words", "bound"),
     [
@@ -140,6 +143,7 @@ def test_bounds_of_known_codes(words, bound):
     assert Proof(size=len(words()), gaps=codes.count_gaps(words()), seq_len=3).rank() == bound
 
 
+@pytest.mark.quick
 def test_codes_have_their_known_distances():
     assert codes.count_gaps(codes.golay()) == {
         gap: 2576 * count for gap, count in {4: 495, 6: 1584, 8: 495, 12: 1}.items()

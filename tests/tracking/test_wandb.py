@@ -124,6 +124,7 @@ def test_a_broken_client_costs_no_result(cli, monkeypatch):
     assert "ImportError: broken" in Path("out/wandb/client.log").read_text()
 
 
+@pytest.mark.quick
 def test_the_csv_logger_leaves_wandb_alone(cli, server, log_in):
     log_in()
     assert cli(*SWEEP, "logger=csv")[0] == 0

@@ -57,6 +57,7 @@ def test_a_plain_fit_reaches_the_commands_verdict(task, cls, name, rank, size, m
     assert measured[f"val_{task.criterion.metric}"] <= task.criterion.target
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("task", "cls", "name"),
     [
@@ -179,6 +180,7 @@ def test_a_run_stopped_between_evaluations_is_judged_where_it_stopped():
     assert minrank.load_model(run).model.rank == 2
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

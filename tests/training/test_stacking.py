@@ -67,6 +67,7 @@ def test_what_cannot_stack_runs_alone_and_the_log_says_why(model, reason):
     )
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("rate", [1e4, 1e30])
 def test_a_diverging_neighbour_changes_nothing(rate):
     settings = ONE_STACK | {"trainer.gradient_clip": 1.0}
@@ -102,6 +103,7 @@ def test_a_run_that_kills_its_process_fails_alone():
     assert "SIGKILL" in result.runs[1].cause
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("seed", range(10))
 def test_packing_keeps_every_run_within_the_limits(seed):
     torch.manual_seed(seed)
@@ -117,6 +119,7 @@ def test_packing_keeps_every_run_within_the_limits(seed):
     assert len(stacks) >= min(workers, count // 2)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("curve", "schedule", "stops"),
     [

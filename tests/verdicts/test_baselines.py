@@ -25,6 +25,7 @@ def save(x, y, name="data.npz"):
     return name, parts[""], parts["_test"]
 
 
+@pytest.mark.quick
 def test_the_constant_and_the_linear_fit_are_scikit_learns_in_the_datas_units():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(1500, 5, 3))

@@ -27,6 +27,7 @@ def said(verdict, kind):
     return [statement for statement in verdict.statements if isinstance(statement, kind)]
 
 
+@pytest.mark.quick
 def test_the_limits_agree_with_those_known_for_normal_losses_and_for_shares():
     rng = np.random.default_rng(0)
     values = rng.normal(size=3000)
@@ -64,6 +65,7 @@ def test_neighbours_that_share_a_loss_count_as_one():
     assert (grouped.lower, grouped.upper) == pytest.approx((expected.lower, expected.upper))
 
 
+@pytest.mark.quick
 def test_a_few_groups_show_no_rank_to_be_enough():
     run, scores = scored_run(1, 0, *np.full((2, 90), 0.1), TARGET)
     assert judge(evidence_of([(run, scores)]), {}).plausible_ranks == [1, 1]
@@ -111,6 +113,7 @@ def test_ranks_at_the_tolerance_are_wrongly_called_one_time_in_twenty(seed_noise
     assert max(enough, short) <= high
 
 
+@pytest.mark.quick
 def test_a_clear_threshold_is_exact_and_an_unclear_one_is_a_range():
     rng = np.random.default_rng(0)
     clear = noisy_sweep({1: 0.5, 2: 0.2, 3: 0, 8: 0}, rng, seed_noise=0.001, sequence_noise=0.01)
@@ -146,6 +149,7 @@ def test_it_asks_for_more_groups_where_sequences_come_in_groups():
     assert f"in {advice.groups} groups in all" in verdict.sentence
 
 
+@pytest.mark.quick
 def test_a_verdict_reads_result_score_saving_and_next_step():
     pairs = [
         scored_run(rank, 0, *np.full((2, 10), loss), TARGET, parameters=100 * rank)
@@ -161,12 +165,14 @@ def test_a_verdict_reads_result_score_saving_and_next_step():
     ]
 
 
+@pytest.mark.quick
 def test_one_seed_is_said_not_to_cover_seed_noise():
     rng = np.random.default_rng(0)
     assert said(judge(noisy_sweep({1: 0.5, 2: 0}, rng, seeds=1), {}), says.OneSeed)
     assert not said(judge(noisy_sweep({1: 0.5, 2: 0}, rng), {}), says.OneSeed)
 
 
+@pytest.mark.quick
 def test_the_model_is_chosen_on_the_second_part_and_judged_on_the_third():
     lucky = scored_run(2, 0, [0.8] * 10, [0.5] * 10, TARGET)
     chosen = scored_run(2, 1, [0.7] * 10, [1.5] * 10, TARGET)
