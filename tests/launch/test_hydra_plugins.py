@@ -186,6 +186,7 @@ def test_recipe_a_run_joins_the_agents_sweep(cli, server, log_in, monkeypatch):
     assert json.loads(joined["config"])["optimizer.lr"]["value"] == 0.02
     (run,) = minrank.load_sweep("out").runs
     reported = list(server.history["trial456"].values())[-1][file["metric"]["name"]]
-    assert reported == run.validation["loss"] != run.loss
+    metric = run.criterion["metric"]
+    assert reported == run.validation[metric] != run.metrics[metric]
     logged = list(server.history["trial456"].values())[-2]
     assert (logged["last_step"], logged["val_mse"]) == (19, run.history()[-1]["val_mse"])

@@ -42,10 +42,10 @@ def test_the_folder_resumes_without_training(run_ids, cli):
     assert {path: path.read_bytes() for path in Path("models/runs").glob("*/*")} == before
     after = {row["run_id"]: row for row in rows("models")}
     for row in table:
-        assert (
-            after[row["run_id"]].items()
-            >= (row | {"format": after[row["run_id"]]["format"]}).items()
-        )
+        now = after[row["run_id"]]
+        # A table now names a file without its folder.
+        named = {key: Path(row[key]).name for key in row.keys() & {"task.path"}}
+        assert now.items() >= (row | named | {"format": now["format"]}).items()
     assert len(summary("models")["verdicts"]) == len(verdicts)
 
 

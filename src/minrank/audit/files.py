@@ -3,7 +3,9 @@
 from dataclasses import asdict, dataclass
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
+
+from pydantic import Field
 
 from minrank.errors import MinrankError, first_line
 from minrank.limits import Count, NonNegative
@@ -52,8 +54,8 @@ class TextFindings:
     """How many are in the training (`fit`), validation (`choose`) and `test` splits."""
     check: dict[str, float]
     """How far the full-rank path was from the model's own output."""
-    heads: list[Row]
-    truncation: list[Row]
+    heads: Annotated[list[Row], Field(min_length=1)]
+    truncation: Annotated[list[Row], Field(min_length=1)]
     budget: Row | None
 
 
