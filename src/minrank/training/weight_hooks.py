@@ -45,7 +45,7 @@ def make_pruning_permanent(model: nn.Module) -> None:
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:
     """Those of `trainer.callbacks`, and the model's own."""
-    return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
+    return trainer.callbacks  # type: ignore[attr-defined]
 
 
 def averages_weights(trainer: Trainer) -> bool:

@@ -16,7 +16,7 @@ from minrank.models.mixers.base import Mask, Mixer, MixerShape, back_in_place, p
 from minrank.models.mixers.recurrence import CHANNEL_CHUNK, CHUNK
 
 Tokens = Float[Tensor, "b n inputs"]
-ByHead = Float[Tensor, "b heads n k"]
+PerHead = Float[Tensor, "b heads n k"]
 
 _NORM_SLACK = 1e-5
 _TAP_NOISE = 0.2
@@ -57,15 +57,15 @@ class RecurrentMixer(Mixer):
         v = by_head(self.value(x), self.shape.heads, self.writes)
         return back_in_place(self.join_heads(self.output(x, self._recur_on(x, v), v)), mask)
 
-    def _recur_on(self, x: Tokens, v: ByHead) -> ByHead:
+    def _recur_on(self, x: Tokens, v: PerHead) -> PerHead:
         q = by_head(self.query(x), self.key_heads)
         return self.recur(x, q, by_head(self.key(x), self.key_heads, self.writes), v)
 
-    def recur(self, x: Tokens, q: ByHead, k: ByHead, v: ByHead) -> ByHead:
+    def recur(self, x: Tokens, q: PerHead, k: PerHead, v: PerHead) -> PerHead:
         """Return what each token reads from the state. `k` and `v` have a row for each write."""
         raise NotImplementedError
 
-    def output(self, x: Tokens, o: ByHead, v: ByHead) -> ByHead:
+    def output(self, x: Tokens, o: PerHead, v: PerHead) -> PerHead:
         """Return the heads' outputs, given what they read."""
         raise NotImplementedError
 
@@ -162,7 +162,7 @@ class Timescale(nn.Module):
         step = torch.empty(heads * channels).uniform_(math.log(0.001), math.log(0.1)).exp()
         self.bias = nn.Parameter(step.expm1().log())
 
-    def forward(self, x: Tokens) -> tuple[ByHead, ByHead]:
+    def forward(self, x: Tokens) -> tuple[PerHead, PerHead]:
         """Return the log decay and the step."""
         step = by_head(nn.functional.softplus(self.project(x) + self.bias), self.heads)
         return -self.log_rate.exp() * step, step

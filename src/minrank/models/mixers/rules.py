@@ -12,7 +12,7 @@ from minrank.limits import Count, Whole
 from minrank.models.mixers.base import MixerShape, widened
 from minrank.models.mixers.recurrence import recurrence
 from minrank.models.mixers.recurrent import (
-    ByHead,
+    PerHead,
     RecurrentMixer,
     RmsNorm,
     Timescale,
@@ -35,7 +35,7 @@ class _NormThenGate(RecurrentMixer):
         self.norm = RmsNorm(shape.value_size)
         self.gate = nn.Linear(shape.inputs, shape.heads * shape.value_size, shape.bias)
 
-    def output(self, x: Tokens, o: ByHead, v: ByHead) -> ByHead:
+    def output(self, x: Tokens, o: PerHead, v: PerHead) -> PerHead:
         return self.norm(o) * self.split_heads(silu(self.gate(x)))
 
 
@@ -47,7 +47,7 @@ class RetNet(_NormThenGate):
         taps: the length of a convolution on queries, keys and values. By default there is none.
     """
 
-    def recur(self, x: Tokens, q: ByHead, k: ByHead, v: ByHead) -> ByHead:
+    def recur(self, x: Tokens, q: PerHead, k: PerHead, v: PerHead) -> PerHead:
         q, k = _rotary(q), _rotary(k)
         head = torch.arange(self.shape.heads, dtype=q.dtype, device=q.device)
         g = (-(2 ** (-5 - head))).log1p()[None, :, None, None].expand(-1, -1, q.shape[-2], -1)
@@ -71,7 +71,7 @@ class Gla(_NormThenGate):
         super().__init__(shape, taps=taps)
         self.decay = low_rank_map(shape.inputs, _GLA_INNER_RANK, shape.heads * shape.rank, True)
 
-    def recur(self, x: Tokens, q: ByHead, k: ByHead, v: ByHead) -> ByHead:
+    def recur(self, x: Tokens, q: PerHead, k: PerHead, v: PerHead) -> PerHead:
         g = self.split_heads(logsigmoid(self.decay(x)) / _GLA_TEMPERATURE)
         return recurrence(q * self.shape.rank**-0.5, k, v, g, None, delta_rule=False)
 
@@ -94,16 +94,16 @@ class Mamba2(RecurrentMixer):
         self.gate = nn.Linear(shape.inputs, shape.heads * shape.value_size, shape.bias)
         self.norm = RmsNorm(shape.heads * shape.value_size)
 
-    def recur(self, x: Tokens, q: ByHead, k: ByHead, v: ByHead) -> ByHead:
+    def recur(self, x: Tokens, q: PerHead, k: PerHead, v: PerHead) -> PerHead:
         g, step = self.timescale(x)
         return recurrence(q, k, v, g, step, delta_rule=False)
 
-    def output(self, x: Tokens, o: ByHead, v: ByHead) -> ByHead:
+    def output(self, x: Tokens, o: PerHead, v: PerHead) -> PerHead:
         side_by_side = (o + self.skip * v).transpose(-2, -3).flatten(-2)
         return self.split_heads(self.norm(side_by_side * silu(self.gate(x))))
 
 
-def _rotary(x: ByHead) -> ByHead:
+def _rotary(x: PerHead) -> PerHead:
     """Turn channels i and i + rank // 2 by an angle that grows with the position.
 
     At an odd rank, the last channel stays as it is.
@@ -146,10 +146,10 @@ class DeltaNet(RecurrentMixer):
     def make_gates(self, shape: MixerShape) -> None:
         """Add the weights that `decay` and `output` need."""
 
-    def decay(self, x: Tokens) -> ByHead | None:
+    def decay(self, x: Tokens) -> PerHead | None:
         return None
 
-    def recur(self, x: Tokens, q: ByHead, k: ByHead, v: ByHead) -> ByHead:
+    def recur(self, x: Tokens, q: PerHead, k: PerHead, v: PerHead) -> PerHead:
         q, k, g = _unit(q) * self.shape.rank**-0.5, _unit(k), self.decay(x)
         beta = self.strongest_write * self.strength(x).sigmoid()
         beta = by_head(beta, self.shape.heads, self.writes)
@@ -162,7 +162,7 @@ class DeltaNet(RecurrentMixer):
             g = pad(g[..., None, :], (0, 0, 0, others)).flatten(-3, -2)
         return recurrence(q, k, v, g, beta, delta_rule=True)[..., others :: self.writes, :]
 
-    def output(self, x: Tokens, o: ByHead, v: ByHead) -> ByHead:
+    def output(self, x: Tokens, o: PerHead, v: PerHead) -> PerHead:
         return self.norm(o)
 
 
@@ -173,10 +173,10 @@ class GatedDeltaNet(DeltaNet):
         self.timescale = Timescale(nn.Linear(shape.inputs, shape.heads, bias=False), shape.heads)
         self.gate = nn.Linear(shape.inputs, shape.heads * shape.value_size, shape.bias)
 
-    def decay(self, x: Tokens) -> ByHead:
+    def decay(self, x: Tokens) -> PerHead:
         return self.timescale(x)[0]
 
-    def output(self, x: Tokens, o: ByHead, v: ByHead) -> ByHead:
+    def output(self, x: Tokens, o: PerHead, v: PerHead) -> PerHead:
         return self.norm(o) * self.split_heads(silu(self.gate(x)))
 
 
@@ -189,14 +189,14 @@ class Kda(DeltaNet):
         self.timescale = Timescale(project, heads, channels=shape.rank)
         self.gate = low_rank_map(inputs, values, heads * values, shape.bias)
 
-    def decay(self, x: Tokens) -> ByHead:
+    def decay(self, x: Tokens) -> PerHead:
         return self.timescale(x)[0]
 
-    def output(self, x: Tokens, o: ByHead, v: ByHead) -> ByHead:
+    def output(self, x: Tokens, o: PerHead, v: PerHead) -> PerHead:
         return self.norm(o) * self.split_heads(self.gate(x).sigmoid())
 
 
-def _unit(x: ByHead) -> ByHead:
+def _unit(x: PerHead) -> PerHead:
     """Half precision would leave a key longer than 1, and the state could then grow."""
     x = widened(x)
     return x * ((x * x).sum(-1, keepdim=True) + _LENGTH_SLACK).rsqrt()
