@@ -43,7 +43,7 @@ def test_the_headline_command():
             "result.json",
             "checkpoint.pt",
         }
-        assert torch.load(folder / "checkpoint.pt", weights_only=True)["format"] == 2
+        assert torch.load(folder / "checkpoint.pt", weights_only=True)["format"] == 3
         result = json.loads((folder / "result.json").read_text())
         # A wheel's metadata may lack the build, as in 2.14.1 for 2.14.1+cu130.
         assert result["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
