@@ -155,3 +155,13 @@ def test_a_verdict_is_stored_as_statements():
         ("LowerBound", "proved"),
     ]
     assert statements[1]["size"] == 19
+
+
+class OwnDropout(minrank.SoftmaxAttention):
+    def __init__(self, *, dropout: float | None = None, **options):
+        super().__init__(dropout=0.5 if dropout is None else dropout, **options)
+
+
+def test_null_and_zero_are_two_runs_for_a_users_own_dropout_key():
+    found = sweep(steps=1, rank=1, model=OwnDropout, grid={"model.dropout": [None, 0.0]})
+    assert len(found.runs) == len(found.verdicts) == 2

@@ -216,11 +216,15 @@ def deciding(settings: Settings) -> Settings:
 
 
 def identifying(settings: Settings) -> Settings:
-    """Return the deciding settings, without the defaults that an earlier release did not store."""
+    """Return the deciding settings, without the defaults that an earlier release did not store.
+
+    A user's class may mean something else by such a key, so there every value counts.
+    """
+    own = [group for group in ("model", "optimizer") if settings.get(f"{group}.{CODE}")]
     return {
         key: value
         for key, value in deciding(settings).items()
-        if value is not None and value != ADDED_KEYS.get(key)
+        if value is not None and (key.partition(".")[0] in own or value != ADDED_KEYS.get(key))
     }
 
 

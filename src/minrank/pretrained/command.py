@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minrank.config.arguments import key_values
+from minrank.config.arguments import key_values, split_keys
 from minrank.config.catalog import read_choice
 from minrank.config.schema import build_section, from_keys
 from minrank.errors import MinrankError, check_among
@@ -25,6 +25,9 @@ class PretrainedKeys:
 
 def read_arguments(arguments: Sequence[str], cls: type[PretrainedKeys]) -> dict[str, Any]:
     """Return the value of every key, with the logger built of its own."""
+    for key in ("text", "test_text"):
+        if len(split_keys(arguments, f"{key}=")[0]) > 1:
+            raise MinrankError(f"{key} is given twice. For several files, write {key}=A,B.")
     given = key_values(arguments)
     for_logger = {key: given.pop(key) for key in list(given) if key.startswith("logger.")}
     keys = from_keys(cls, given)
