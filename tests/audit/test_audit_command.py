@@ -270,3 +270,7 @@ def test_an_offline_audit_syncs_its_tables_maps_and_curves(cli, monkeypatch):
     assert any("static_rank_99" in t["columns"] and len(t["data"]) == 8 for t in tables)
     maps = [body for path, body in server.uploads if "heat_maps" in path and b"<svg" in body]
     assert len(maps) == len(audit_charts("out")) - 1
+
+
+def test_a_second_text_is_not_dropped_in_silence(cli):
+    assert "write text=A,B" in refusal(cli, "text=a.txt", "text=b.txt")
