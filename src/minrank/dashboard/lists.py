@@ -54,7 +54,7 @@ class _ListRow(Generic[Item]):
 
     def shown(self, key: str) -> str:
         value = self.value(key)
-        if not isinstance(value, _Values):
+        if not isinstance(value, _ManyValues):
             return cell(value)
         if len(value) > _MOST_VALUES:
             return f"{cell(value[0])}, {cell(value[1])} … {cell(value[-1])}"
@@ -77,7 +77,13 @@ def list_entries(entries: Sequence[FolderEntry], asked: Asked) -> Selection[Fold
     rows = []
     for entry in entries:
         listing, verdict = entry.listing, " ".join(entry.listing.verdicts)
-        own = (entry.name, entry.kind, entry.state, listing.runs, _Values(listing.trained_ranks))
+        own = (
+            entry.name,
+            entry.kind,
+            entry.state,
+            listing.runs,
+            _ManyValues(listing.trained_ranks),
+        )
         cells = dict(
             zip(_ENTRY_COLUMNS, (*own, verdict, entry.created, entry.command), strict=True)
         )
@@ -161,7 +167,7 @@ def _telling_keys(rows: Sequence[_ListRow[FolderEntry]]) -> list[str]:
     return telling[:_MOST_TELLING_COLUMNS]
 
 
-class _Values(tuple[Any, ...]):
+class _ManyValues(tuple[Any, ...]):
     """The values of a cell that has more than one. Any of them can match."""
 
 
@@ -186,7 +192,7 @@ class Filter:
     """Words to find, and conditions. All must hold.
 
     >>> wanted = Filter("Soft rank >= 4 seed=0,1", ["rank", "seed"], [])
-    >>> [wanted.matches("softmax", [{"rank": _Values([2, rank]), "seed": 1}]) for rank in (3, 16)]
+    >>> [wanted.matches("softmax", [{"rank": _ManyValues([2, rank]), "seed": 1}]) for rank in (3, 16)]
     [False, True]
     """
 
@@ -230,7 +236,7 @@ def _ordered(rows: Sequence[Item], sort: str, cell: Callable[[Item, str], Any]) 
 def distinct(values: Iterable[Any]) -> tuple[Any, ...]:
     """Return each value once, in order."""
     once = {show(value): value for value in values}
-    return _Values(_ordered(list(once.values()), "", lambda value, _: value))
+    return _ManyValues(_ordered(list(once.values()), "", lambda value, _: value))
 
 
 def _condition(key: str, sign: str, value: str) -> _Condition:
@@ -245,7 +251,7 @@ def _condition(key: str, sign: str, value: str) -> _Condition:
 
 
 def _values(cell: Any) -> Sequence[Any]:
-    return cell if isinstance(cell, _Values) else [cell]
+    return cell if isinstance(cell, _ManyValues) else [cell]
 
 
 def _plain(value: Any) -> float | str:
