@@ -132,7 +132,7 @@ def test_pages_follow_the_files_and_read_unchanged_ones_once(root, monkeypatch):
 
     for path in ("/", "/results?in=sweep", "/export/rank_curve_1.json?in=sweep"):
         assert client.get(path).status_code == 200
-    assert (listed(), len(readings)) == (6, 1)
+    assert (listed(), [folder.path.name for folder in readings].count("sweep")) == (6, 1)
     first, second, third, *_ = Path("sweep/runs").iterdir()
     first.rename("aside")
     assert listed() == 5

@@ -270,7 +270,7 @@ def test_charts_mark_their_targets_and_keep_their_bars(page, address):
     page.goto(f"{address}results?in=stored/certificate")
     expect(chart(page, "Proved floor")).to_contain_text("tolerance 0.5proved: rank >= 7")
     page.goto(f"{address}results?in=stored/audit")
-    figure = chart(page, "What a cut costs")
+    figure = chart(page, "What truncation costs")
     frame = figure.locator(".role-frame .background").first.bounding_box()
     bars = [bar.bounding_box() for bar in figure.locator(".mark-rule.role-mark line").all()]
     assert bars
