@@ -320,7 +320,7 @@ def test_verify_imports_neither_torch_nor_the_search(made):
         ("certify task=teacher", "'min_ip' or 'witness'"),
         ("certify bits=0", "bits=0"),
         ("certify bits=5000", "4096"),
-        ("certify bits=8,12", "one value"),
+        ("certify bits=8,12", "must be a whole number"),
         ("certify bit=8", "Did you mean bits?"),
         ("certify tolerance=0.12345", "3 decimals"),
         ("certify bits=300 kind=listed", "kind=existence"),
