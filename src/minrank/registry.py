@@ -1,4 +1,4 @@
-"""The one list of commands, and of kinds of result. Nothing else names a feature.
+"""The one list of commands, and of kinds of result. Nothing else names a question, such as `audit`.
 
 Entries are import paths, so that a command loads only what it uses.
 """

@@ -47,7 +47,7 @@ class Shown:
     values: dict[str, Any]
     exhibits: Exhibits
     packages: tuple[str, ...] = ()
-    """Features whose templates the page needs."""
+    """The packages whose templates the page needs."""
     lasting_names: dict[str, str] = field(default_factory=dict)
 
 

@@ -1,1 +1,1 @@
-"""Charts, tables and pages. They know runs and verdicts, and no feature."""
+"""Charts, tables and pages. They know runs and verdicts, and no single question."""

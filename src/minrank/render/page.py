@@ -15,7 +15,7 @@ from minrank.store.files import FORMAT
 @dataclass(frozen=True)
 class Page:
     package: str
-    """The feature whose templates/ folder has the template."""
+    """The package whose templates/ folder has the template."""
     template: str
     values: dict[str, Any]
 

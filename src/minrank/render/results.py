@@ -1,4 +1,4 @@
-"""What a feature tells `report`, the dashboard and W&B about its `out` folder."""
+"""What a kind of result tells `report`, the dashboard and W&B about its `out` folder."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field

@@ -21,13 +21,13 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, pad, scaled_dot_product_attention
 
 _NO_POSITIONS = (
-    "This cache was built or cut by hand, so the positions of its tokens are unknown. Pass the one "
-    "that the model returned, and change it by its own methods, such as crop."
+    "This cache was built or sliced by hand, so the positions of its tokens are unknown. Pass the "
+    "one that the model returned, and change it by its own methods, such as crop."
 )
 
 
 class ShrunkAttention(nn.Module):
-    """What both kinds of cut share. A *unit* is a key-value head with its group of query heads."""
+    """The base of both kinds. A *unit* is a key-value head with its group of query heads."""
 
     def __init__(self, model: Any, original: Any) -> None:
         super().__init__()
@@ -116,8 +116,8 @@ class ShrunkAttention(nn.Module):
 class HeadAttention(ShrunkAttention):
     """Each unit has its own key size and value size.
 
-    Without rotation, the key cut is folded into `query` and `key`. With it, the cut has to follow
-    the rotation, and stays as `query_cut` and `key_cut`.
+    Without rotation, the keys' projection is folded into `query` and `key`. With it, that has to
+    follow the rotation, and stays as `query_cut` and `key_cut`.
     """
 
     def __init__(self, model: Any, original: Any, keys: list[int], values: list[int]) -> None:
@@ -202,7 +202,7 @@ class LatentAttention(ShrunkAttention):
         self.both, joined = parts == "both", self.units * self.size
         self.query = nn.Linear(self.width, self.heads * self.size)
         if self.k_norm is not None:
-            # A norm is not linear, so the keys' share of the latent cannot be folded into `down`.
+            # A norm is not linear, so the keys' part of the latent cannot be folded into `down`.
             self.key = nn.Linear(self.width, joined)
             self.key_down = nn.Linear(joined, latent)
         if self.k_norm is None or self.both:
@@ -302,7 +302,7 @@ class WithPositions:
     """Mixed into a layer of a cache, it keeps `positions`: a second layer, with the same slots.
 
     They stay out of the layer's own tensors, whose dtype could not hold them. So all that reorders
-    or cuts those tensors has to be passed on.
+    or crops those tensors has to be passed on.
     """
 
     positions: Any
