@@ -126,18 +126,12 @@ def test_keys_that_follow_from_the_model_are_not_swept():
     ("key", "value"), [("model.dropout", 0.1), ("model.value_size", 2), ("model.dropout", 0)]
 )
 def test_old_runs_are_judged_with_new_ones_only_at_the_defaults(key, value):
-    shutil.copytree(STORED / "1/sweep", "out")
-    old = minrank.load_sweep("out")
-    settings = {
-        k: v for k, v in old.runs[0].settings.items() if "." in k and not k.endswith("_sha256")
-    }
-    settings |= {
-        "task.path": STORED / "1/data.npz",
-        "trainer.validation": 0,
-        key: value,
-    }
-    new = sweep(rank=1, seed=99, task="file", settings=settings)
-    assert len(new.verdicts) == len(old.verdicts) + (1 if value else 0)
+    old = minrank.load_sweep(STORED / "1/search").runs[0]
+    shutil.copytree(old.folder, f"out/runs/{old.run_id}")
+    shutil.copy(STORED / "1/sweep/minrank.json", "out")
+    settings = {k: v for k, v in old.settings.items() if "." in k or k == "seq_len"}
+    new = sweep(rank=1, seed=99, settings=settings | {key: value})
+    assert (len(new.runs), len(new.verdicts)) == (2, 2 if value else 1)
 
 
 def test_python_composes_inside_a_users_hydra_program_and_keeps_text():

@@ -12,6 +12,7 @@ from torch.nn.functional import logsigmoid, normalize, silu, softplus
 import minrank
 from minrank.models.hybrid import MIXERS
 from minrank.models.mixers.recurrence import recurrence
+from minrank.verdicts.statements import BuiltDifferently
 
 ADDITIVE, DELTA_RULES = ["retnet", "gla", "mamba2"], ["deltanet", "gated_deltanet", "kda"]
 NEW = [*ADDITIVE, *DELTA_RULES, "window"]
@@ -358,7 +359,8 @@ def test_a_comparison_lists_what_was_built_differently():
     small = {"task.vocab_size": 24, "task.pairs": 3, "seq_len": 12, "against": "state_size"}
     arguments = {"steps": 1, "grid": {"model": ["gla", "deltanet"]}, "task": "mqar", "rank": 2}
     found = sweep(settings=small, **arguments)
-    assert found.frontiers[0].verdict.differences == {
+    (said,) = (s for s in found.frontiers[0].verdict.statements if isinstance(s, BuiltDifferently))
+    assert said.values == {
         "model.conv": {"model=gla": [3], "model=deltanet": [0]},
         "model.taps": {"model=gla": [0], "model=deltanet": [4]},
     }
