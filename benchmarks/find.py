@@ -51,8 +51,8 @@ def sizes(rng: random.Random, cases: int) -> None:
         print(f"find.key=model.{name}: exact in {exact} of {cases}")
 
 
-def speed(out: Path, tasks: list[str], seeds: int, release: Path | None) -> None:
-    """Whole commands. The release runs the first seed only."""
+def speed(out: Path, tasks: list[str], seeds: int, bracket: bool) -> None:
+    """Whole commands. The bracket, which trains every rank from scratch, runs the first seed only."""
     out.mkdir(parents=True, exist_ok=True)
     for task in tasks:
         command, times = ["find", f"task={task}", *TIMED[task]], []
@@ -63,12 +63,10 @@ def speed(out: Path, tasks: list[str], seeds: int, release: Path | None) -> None
                 f"{task}, seed {100 * seed}: {found.summary['plausible_ranks']} in {found}",
                 flush=True,
             )
-        if release:
-            old = timed(command, out / f"{task}_release", release)
-            ratio = old.seconds / statistics.median(times)
-            print(
-                f"  release: {old.summary['smallest_solving_rank']} in {old}; {ratio:.2f}x our median"
-            )
+        if bracket:
+            other = timed([*command, "find.method=bracket"], out / f"{task}_bracket")
+            ratio = other.seconds / statistics.median(times)
+            print(f"  bracket: {other.summary['plausible_ranks']} in {other}; {ratio:.2f}x as long")
 
 
 if __name__ == "__main__":
@@ -80,7 +78,7 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--starts", nargs="+", choices=STARTS, default=list(STARTS))
     parser.add_argument("--tasks", nargs="+", choices=TIMED, default=list(TIMED))
-    parser.add_argument("--release", type=Path, help="a checkout of a release, to time beside")
+    parser.add_argument("--bracket", action="store_true", help="also time find.method=bracket")
     parser.add_argument("--out", type=Path, default=Path("outputs/find_speed"))
     flags = parser.parse_args()
     if flags.what == "teachers":
@@ -88,4 +86,4 @@ if __name__ == "__main__":
     elif flags.what == "sizes":
         sizes(random.Random(flags.seed), flags.cases or 10)
     else:
-        speed(flags.out.absolute(), flags.tasks, flags.cases or 5, flags.release)
+        speed(flags.out.absolute(), flags.tasks, flags.cases or 5, flags.bracket)
