@@ -10,12 +10,17 @@ from minrank.cli.main import main
 SLOW_FILES = {
     "test_dashboard_live.py",
     "test_dashboard_reading.py",
+    "test_exports.py",
+    "test_files.py",
+    "test_find.py",
     "test_hydra_plugins.py",
     "test_install.py",
+    "test_own_code.py",
     "test_reproduce.py",
     "test_resume.py",
     "test_shrink.py",
     "test_slurm.py",
+    "test_slurm_sites.py",
     "test_wandb.py",
     "test_wandb_faults.py",
 }
