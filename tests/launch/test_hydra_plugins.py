@@ -153,8 +153,8 @@ def test_optuna_never_sees_the_data_that_judge(cli):
     assert cli("train", "-m", *tuning, *joblib, *save_data(), "logger=csv")[0] == 0
     runs = minrank.load_sweep("out").runs
     best = yaml.safe_load(Path("out/optimization_results.yaml").read_text())["best_value"]
-    assert best == min(run.validation["loss"] for run in runs)
-    assert best not in [run.loss for run in runs]
+    assert best == min(run.validation["relative_loss"] for run in runs)
+    assert best not in [run.metrics["relative_loss"] for run in runs]
 
 
 def test_a_run_that_diverges_has_the_worst_objective():

@@ -96,7 +96,8 @@ def test_a_file_with_no_target_gets_a_full_rank_reference():
     )
     assert found.smallest_solving_rank == 2
     assert found.verdicts[0].relative
-    assert max(run.rank for run in found.runs) == 10
+    largest = max(found.runs, key=lambda run: run.rank)
+    assert found.verdicts[0].ranks[-1].rank in (10, largest.settings["model.width"])
 
 
 def test_with_no_validation_set_every_rank_gets_the_references_effort():

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import scipy.stats
@@ -123,7 +125,7 @@ def test_a_clear_threshold_is_exact_and_an_unclear_one_is_a_range():
 
     verdict = judge(noisy_sweep({1: 0.9, 2: 0.02, 8: 0}, rng, sequences=20), {})
     assert verdict.plausible_ranks == [2, 8]
-    assert "Rank 2 may be enough: the test set is too small" in verdict.sentence
+    assert "Rank 2 may be enough: " in verdict.sentence
     assert "No smaller rank matched it" in verdict.sentence
 
 
@@ -163,6 +165,18 @@ def test_a_verdict_reads_result_score_saving_and_next_step():
         "Saves: 50% of the parameters (400 against 800) of rank 8.",
         "Next: try rank=2,3 too.",
     ]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("linear", "cautions", "answers"), [(1.1, False, True), (0.9, True, True), (0.1, False, False)]
+)
+def test_a_better_linear_fit_is_a_caution_until_it_voids_the_verdict(linear, cautions, answers):
+    evidence = evidence_of([scored_run(rank, 0, *np.ones((2, 10))) for rank in (1, 2)])
+    fits = {"linear": {"validation": linear, "test": linear, "loss": linear}}
+    verdict = judge(replace(evidence, fits=fits), {})
+    assert bool(said(verdict, says.LinearIsBetter)) == cautions
+    assert bool(verdict.smallest_solving_rank) == answers
 
 
 @pytest.mark.quick

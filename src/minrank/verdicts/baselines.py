@@ -49,6 +49,12 @@ def weak_reference(evidence: Evidence, part: HeldOut) -> says.WeakReference | No
     return None
 
 
+def trails_linear(evidence: Evidence) -> bool:
+    linear = evidence.fits.get("linear")
+    value = evidence.mean(reference_runs(evidence), "test")
+    return linear is not None and evidence.sign * (value - linear["test"]) > evidence.slack
+
+
 def nothing_learned(evidence: Evidence) -> says.NothingLearned | None:
     sample = evidence.sample(evidence.best(evidence.usable_runs), "test")
     if (gain := explained(evidence, sample.estimate)) is None:

@@ -15,6 +15,7 @@ from minrank.verdicts.baselines import (
     explained,
     mean_loss,
     nothing_learned,
+    trails_linear,
     weak_reference,
     without_attention,
 )
@@ -208,6 +209,8 @@ def _with_baselines(verdict: Verdict, evidence: Evidence) -> Verdict:
     known = {name: loss for name, loss in reversed(losses.items()) if loss is not None}
     if known and reference_loss is not None:
         verdict = verdict.adding(says.Baselines(reference=reference_loss, losses=known))
+    if verdict.smallest_solving_rank and trails_linear(evidence):
+        verdict = verdict.adding(says.LinearIsBetter())
     helps = None
     learned = not any(isinstance(said, says.NothingLearned) for said in verdict.statements)
     if learned and (control := without_attention(evidence)):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Literal
 
 from minrank.store.run import OVERFITTED, Run
 from minrank.verdicts import statements as says
@@ -67,13 +66,16 @@ def _has_levelled_off(results: SizeResults) -> bool:
     return bool(smaller) and largest > (1 - _LEVELLED_OFF) * min(smaller)
 
 
-def doubt(results: SizeResults) -> Literal["sequences", "seeds", "runs"]:
-    """Return what there is too little of to decide the largest undecided size."""
+def doubt(results: SizeResults) -> says.Doubt:
+    """Return why the largest undecided size is so."""
     if not results.undecided:
         return "runs"
     interval = results.by_size[results.undecided[-1]].interval
-    noises = _noisiest_first(interval, results.target)
-    return noises[0][1].source if interval.lower < results.target < interval.upper else "runs"
+    if not interval.lower < results.target < interval.upper:
+        return "runs"
+    if math.isfinite(interval.upper - interval.lower) and not _wanted(interval, results.target):
+        return "border"
+    return _noisiest_first(interval, results.target)[0][1].source
 
 
 def _noisiest_first(interval: Interval, target: float) -> list[tuple[float, Noise]]:
@@ -83,35 +85,40 @@ def _noisiest_first(interval: Interval, target: float) -> list[tuple[float, Nois
     return sorted(squares, key=lambda pair: -pair[0])
 
 
+def _wanted(interval: Interval, target: float) -> dict[str, float]:
+    """Return how many times more of each source would decide it, or nothing if that is out of reach.
+
+    A margin's square falls as one over its count. Ask only for the noisier source, if that will do.
+    """
+    allowed, squares = (target - interval.estimate) ** 2, _noisiest_first(interval, target)
+    total, rest = (sum(square for square, _ in own) for own in (squares, squares[1:]))
+    times = total / allowed if allowed else math.inf
+    if rest < allowed / 2:
+        squares, times = squares[:1], squares[0][0] / (allowed - rest)
+    return {noise.source: times for _, noise in squares if times < _MOST_TIMES_MORE}
+
+
 def _more_evidence(evidence: Evidence, results: SizeResults) -> Iterator[says.Statement]:
-    """A margin's square falls as one over its count. Ask for more of the noisier source, if that will do."""
     size = results.undecided[-1]
     interval = results.by_size[size].interval
     tested = evidence.sample(results.by_size[size].runs[0], "test")
     if math.isinf(interval.upper - interval.lower):
         yield says.MoreGroups(groups=tested.groups, sequences=tested.sequences)
-        return
-    allowed = (results.target - interval.estimate) ** 2
-    squares = _noisiest_first(interval, results.target)
-    total, rest = (sum(square for square, _ in own) for own in (squares, squares[1:]))
-    if total <= allowed:
-        return
-    times = total / allowed if allowed else math.inf
-    if rest < allowed / 2:
-        squares, times = squares[:1], squares[0][0] / (allowed - rest)
-    wanted = {
-        noise.source: _rounded_up(noise.count * times)
-        for _, noise in squares
-        if times < _MOST_TIMES_MORE
-    }
-    needs_groups = "sequences" in wanted and tested.groups < tested.sequences
-    yield says.MoreEvidence(
-        size=size,
-        seeds=wanted.get("seeds"),
-        sequences=wanted.get("sequences"),
-        groups=_rounded_up(tested.groups * times) if needs_groups else None,
-        in_search=bool(evidence.search),
-    )
+    elif interval.lower < results.target < interval.upper:
+        times = _wanted(interval, results.target)
+        wanted = {
+            noise.source: _rounded_up(noise.count * times[noise.source])
+            for noise in interval.noises
+            if noise.source in times
+        }
+        needs_groups = "sequences" in wanted and tested.groups < tested.sequences
+        yield says.MoreEvidence(
+            size=size,
+            seeds=wanted.get("seeds"),
+            sequences=wanted.get("sequences"),
+            groups=_rounded_up(tested.groups * times["sequences"]) if needs_groups else None,
+            in_search=bool(evidence.search),
+        )
 
 
 def _rounded_up(count: float) -> int:

@@ -6,6 +6,9 @@ A `size` is a value of the key that the verdict is about, such as the rank.
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+Doubt = Literal["sequences", "seeds", "runs", "border"]
+"""What there is too little of to decide a size, or else that it lies almost on the border."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Explained:
@@ -99,8 +102,7 @@ class Answer(Statement):
     """With no intervals: how many runs of that size met the target, and how many there were."""
     is_untrained: bool
     undecided: list[int]
-    doubt: Literal["sequences", "seeds", "runs"]
-    """What there is too little of to decide them."""
+    doubt: Doubt
     untried: list[int]
     failed: list[int]
     """The sizes whose runs all failed or diverged."""
@@ -214,6 +216,11 @@ class Tuned(Statement):
 @dataclass(frozen=True, kw_only=True)
 class TunedReference(Statement):
     values: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearIsBetter(Statement):
+    """A linear fit beats the reference by more than the tolerance, though not so far as to void the verdict."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,6 +24,7 @@ _DOUBTS = {
     "sequences": "the test set is too small to tell",
     "seeds": "the seeds are too few to tell",
     "runs": "the runs so far do not settle it",
+    "border": "the score is too near the border to tell",
 }
 
 
@@ -117,6 +118,11 @@ def write(statement: says.Statement, size_key: str, metric: str) -> Line:
         case says.TunedReference(values=values):
             chosen = " ".join(f"{key}={show(value)}" for key, value in values.items())
             return Line("Tuned:", f"the reference uses {chosen}.")
+        case says.LinearIsBetter():
+            return Line(
+                "Caution:",
+                "a linear fit does better than the reference, so another model may suit these data better.",
+            )
         case says.OneSeed():
             return Line(
                 "Caution:",
