@@ -16,6 +16,7 @@ from pydantic import Field
 
 from minrank.config.catalog import Settings, flatten, section
 from minrank.constructors import parameters, resolve
+from minrank.data.shards import shard_name, shards_of
 from minrank.errors import MinrankError
 from minrank.limits import Count, NonNegative, Proportion, Whole
 
@@ -233,12 +234,17 @@ def _key(*parts: object) -> str:
 
 
 def hash_file(key: str, path: Path) -> str:
-    """A folder counts by its .npy files, so results may be kept beside them."""
+    """A folder counts by its .npy files or its shards, so results may be kept beside them."""
     try:
+        if shards := shards_of(path):
+            named = [(shard_name(path, shard), hash_file(key, shard)) for shard in shards]
+            return hashlib.sha256(json.dumps(named).encode()).hexdigest()
         if path.is_dir():
             files = sorted(path.glob("[!.]*.[nN][pP][yY]"))
             if not files:
-                raise MinrankError(f"{path} is a directory with no .npy files. Check {key}.")
+                raise MinrankError(
+                    f"{path} is a directory with no .npy files and no tables. Check {key}."
+                )
             hashes = {file.name: hash_file(key, file) for file in files}
             return hashlib.sha256(json.dumps(hashes).encode()).hexdigest()
         with path.open("rb") as file:
