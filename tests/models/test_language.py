@@ -15,7 +15,8 @@ from helpers import rows, sweep
 import minrank
 from minrank.data.textfile import TextFile
 from minrank.reproduce.claims.appendix import CLAIMS
-from minrank.tasks.text import complexity, markov_text, read_corpus
+from minrank.tasks.corpora import markov_text, read_corpus
+from minrank.tasks.text import complexity
 
 TEXT = "A naïve café — “quoted”, for €5.\nÉté, Straße.\n\n" * 40
 SAVED = {

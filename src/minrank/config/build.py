@@ -21,6 +21,7 @@ from minrank.config.run_settings import (
 )
 from minrank.config.schema import locate, show
 from minrank.constructors import parameters
+from minrank.data.shards import shards_of, text_shards_of
 from minrank.errors import OUR_BUG, MinrankError, did_you_mean, first_line
 from minrank.limits import require_memory
 from minrank.models.base import Model, cosine
@@ -28,6 +29,7 @@ from minrank.models.hybrid import MIXERS, Hybrid
 from minrank.models.mixers.base import Mixer
 from minrank.signature import Signature
 from minrank.tasks.base import Task
+from minrank.tasks.text import Text
 
 _TOO_LARGE = re.compile("overflow|memory|allocate|too (big|large)|exceed", re.IGNORECASE)
 _TASKS_KEPT = 2
@@ -45,13 +47,18 @@ def build_task(settings: TaskSettings) -> Task:
         if held == settings:
             return recent
     for name, sha in settings.hashes.items():
-        if hash_file(f"task.{name}", Path(settings.arguments[name])) != sha:
+        if hash_argument(cls, name, Path(settings.arguments[name])) != sha:
             raise MinrankError(
                 f"{settings.arguments[name]} has changed since this run was planned. Run the command again."
             )
     task: Task = cls(**settings.arguments, **settings.sizes)
     _recent_tasks[:] = [(settings, task), *_recent_tasks][:_TASKS_KEPT]
     return task
+
+
+def hash_argument(task: type, name: str, path: Path) -> str:
+    """Hash the files that the task will read. In a folder, a text's are not a table's."""
+    return hash_file(f"task.{name}", path, text_shards_of if issubclass(task, Text) else shards_of)
 
 
 def checked_task(settings: TaskSettings, memory: int) -> Task:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 
-from minrank.config.build import callback_configs, model_class, task_revision
+from minrank.config.build import callback_configs, hash_argument, model_class, task_revision
 from minrank.config.catalog import Settings, flatten, section, with_public_names
 from minrank.config.own_code import code_of, source_hash
 from minrank.config.run_settings import (
@@ -24,7 +24,6 @@ from minrank.config.run_settings import (
     Schedule,
     TaskSettings,
     TrainerSettings,
-    hash_file,
 )
 from minrank.config.schema import (
     check_arguments,
@@ -116,7 +115,7 @@ def complete_task(point: Point, hashes: Hashes) -> TaskSettings:
         if arguments[name] is not None:
             path = Path(arguments[name]).expanduser().absolute()
             if path not in hashes:
-                hashes[path] = hash_file(f"task.{name}", path)
+                hashes[path] = hash_argument(task, name, path)
             if point.get(f"task.{name}{SHA}", hashes[path]) != hashes[path]:
                 raise MinrankError(
                     f"{path} is not the data that the stored run had. Give those as task.{name}, "

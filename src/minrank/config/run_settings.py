@@ -16,7 +16,7 @@ from pydantic import Field
 
 from minrank.config.catalog import Settings, flatten, section
 from minrank.constructors import parameters, resolve
-from minrank.data.shards import shard_name, shards_of
+from minrank.data.shards import content_hash, shard_name, shards_of
 from minrank.errors import MinrankError
 from minrank.limits import Count, NonNegative, Proportion, Whole
 
@@ -233,10 +233,10 @@ def _key(*parts: object) -> str:
     return json.dumps(parts, default=vars, sort_keys=True)
 
 
-def hash_file(key: str, path: Path) -> str:
+def hash_file(key: str, path: Path, listed: Callable[[Path], list[Path]] = shards_of) -> str:
     """A folder counts by its .npy files or its shards, so results may be kept beside them."""
     try:
-        if shards := shards_of(path):
+        if shards := listed(path):
             named = [(shard_name(path, shard), hash_file(key, shard)) for shard in shards]
             return hashlib.sha256(json.dumps(named).encode()).hexdigest()
         if path.is_dir():
@@ -247,8 +247,7 @@ def hash_file(key: str, path: Path) -> str:
                 )
             hashes = {file.name: hash_file(key, file) for file in files}
             return hashlib.sha256(json.dumps(hashes).encode()).hexdigest()
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return content_hash(path)
     except OSError as error:
         raise MinrankError(f"Cannot read {path}: {error.strerror}. Check {key}.") from error
 

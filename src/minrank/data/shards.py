@@ -1,15 +1,26 @@
-"""Finds the files of a table that is stored in pieces: a folder or a pattern, as on Hugging Face."""
+"""Finds the files of a table or a corpus that is in pieces: a folder or a pattern, as on Hugging Face."""
 
 import glob
+import hashlib
 import re
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from minrank.errors import MinrankError
 
 # Plain .json comes last, since beside other tables it describes them.
 _KINDS = (("parquet", "pq"), ("csv", "tsv"), ("jsonl", "ndjson"), ("json",))
+_TEXT_KINDS = (
+    ("bin",),
+    ("parquet", "pq"),
+    ("jsonl", "ndjson"),
+    ("txt", "text", "raw", "tokens", "md", "rst"),
+    ("json",),
+)
+_ABOUT = re.compile(r"(readme|licen[cs]e|copying|notice)(\..*)?", re.IGNORECASE)
 _METADATA = re.compile(r"[._].*|dataset_(infos?|dict)\.json|state\.json|__MACOSX")
+_LARGE_FILE = 2**24
 _SPLITS = {"train": "train(ing)?", "validation": "val(id(ation)?)?|dev", "test": "test(ing)?"}
 
 
@@ -24,6 +35,21 @@ def shards_of(path: Path) -> list[Path]:
     if not (files := [root / name for name in found if (root / name).is_file()]):
         raise MinrankError(f"No file matches {path}. Check the pattern.")
     return sorted(files, key=_natural)
+
+
+def text_shards_of(path: Path) -> list[Path]:
+    """A folder's corpus is its files of one kind: token ids, or else records, or else plain text."""
+    if not path.is_dir():
+        return shards_of(path)
+    files = sorted(_files_under(path), key=_natural)
+    files = [file for file in files if not _ABOUT.fullmatch(file.name) and file.stat().st_size]
+    by_kind = [[file for file in files if _ending(file) in endings] for endings in _TEXT_KINDS]
+    if not any(by_kind):
+        raise MinrankError(
+            f"{path} is a directory with no .txt, .md, .jsonl, .parquet or .bin files. Choose "
+            f"others with a pattern, such as '{path / '**' / '*.py'}'."
+        )
+    return next(own for own in by_kind if own)
 
 
 def shard_name(path: Path, shard: Path) -> str:
@@ -93,3 +119,21 @@ def _natural(file: Path) -> list[str | int]:
     """Puts part-2 before part-10."""
     pieces = re.split(r"(\d+)", file.as_posix())
     return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)]
+
+
+def content_hash(path: Path) -> str:
+    """A search asks before each of its runs, so a large file is read once while it stays untouched."""
+    stat = path.stat()
+    if stat.st_size < _LARGE_FILE:
+        return _sha256(path)
+    return _remembered(path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+
+@cache
+def _remembered(path: Path, *state: int) -> str:
+    return _sha256(path)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

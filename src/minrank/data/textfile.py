@@ -1,5 +1,7 @@
 """Reads a text file as people save it, a piece at a time."""
 
+import codecs
+import glob
 import json
 import re
 import unicodedata
@@ -8,7 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
-from minrank.data.files import Decoder, open_bytes, reading, unpacked_size
+import duckdb
+
+from minrank.data.files import Decoder, damaged, open_bytes, reading, unpacked_size
 from minrank.errors import MinrankError
 from minrank.limits import available_memory
 
@@ -27,8 +31,11 @@ _CONTROLS = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")
 _MOST_CONTROLS = 0.01
 _JSON_LINES = (".jsonl", ".ndjson")
 _LONGEST_FIRST_RECORD = 2**24
-# A task holds a text as bytes, as two sets, and as 32-bit tokens.
+# Finding an encoding other than UTF-8, and reading one JSON list, take a few copies of the file.
 _GROWTH = 12
+_MOST_COMPRESSION = 20
+_ROWS_AT_ONCE = 256
+_DUCKDB: dict[str, Any] = {"autoinstall_known_extensions": False, "threads": 1}
 
 
 @dataclass(frozen=True)
@@ -67,36 +74,26 @@ class TextFile:
 
         Args:
             path: plain text, or JSON records, one on each line or all in one list. It may be gzipped.
-            encoding: its encoding. With None, the file is read whole to find that.
+            encoding: its encoding. With None, a file that is not UTF-8 is read whole to find that.
             field: the records' field that holds the text. By default `text`.
             prefix: what stands before the keys `encoding` and `text_field`, for messages.
         """
         path = path.expanduser()
         with reading(path, "Check the path."):
             _refuse_other_formats(path)
-            text_size(path)
-            file = cls(Decoder.of(path, encoding, prefix), 0)
+            most = max(available_memory() // _GROWTH, _MOST_COMPRESSION * path.stat().st_size)
+            unpacked_size(path, most, "Unpack it.")
+            is_utf8 = not encoding and _is_utf8(path)
+            file = cls(Decoder.of(path, "utf-8" if is_utf8 else encoding, prefix), 0)
             if file._holds_records(field or "text"):
                 file = replace(file, field=field or "text")
             return file._counted(prefix)
 
     def pieces(self, size: int = _BLOCK) -> Iterator[str]:
-        """Yield about `size` characters at a time, broken before a space where there is one."""
-        rest = ""
-        for block in self._blocks():
-            rest, start = _tidy(rest + block), 0
-            # The last character may yet gain an accent from the next block.
-            while len(rest) - start > size + 1:
-                piece = rest[start : start + size]
-                if (space := piece.rfind(" ", size // 2)) > 0:
-                    piece = piece[:space].rstrip() or piece
-                yield piece
-                start += len(piece)
-            rest = rest[start:]
-        if rest:
-            yield rest
+        return in_pieces(self.blocks(), size)
 
-    def _blocks(self) -> Iterator[str]:
+    def blocks(self, end: str = "\n") -> Iterator[str]:
+        """Yield the text as it is stored. `end` stands for the line break that ends each record."""
         with self.decoder.open() as file:
             if self.field is None:
                 yield from iter(lambda: file.read(_BLOCK), "")
@@ -110,8 +107,7 @@ class TextFile:
                         f"fields: {fields}."
                     )
                 # JSON can spell half of a surrogate pair, which no tokenizer takes.
-                text = re.sub("\r\n?", "\n", text.encode(errors="replace").decode())
-                yield text if text.endswith("\n") or not text else f"{text}\n"
+                yield _document(text.encode(errors="replace").decode(), end)
 
     def _holds_records(self, field: str) -> bool:
         """It does if its name says so, or if it starts with a record that has the field."""
@@ -150,7 +146,71 @@ class TextFile:
         return replace(self, characters=characters, was_misread=misread)
 
 
-def refuse_unused_field(field: str | None, files: Iterable[TextFile], prefix: str = "") -> None:
+@dataclass(frozen=True)
+class ParquetText:
+    """One column of a Parquet file, read like the records of a `TextFile`."""
+
+    path: Path
+    field: str
+    characters: int = 0
+    notes: tuple[str, ...] = ()
+    revisions: tuple[str, ...] = ()
+
+    @classmethod
+    def open(cls, path: Path, field: str | None) -> "ParquetText":
+        described = _parquet_rows(path, "DESCRIBE SELECT *")
+        texts = [name for name, kind, *_ in described if kind == "VARCHAR"]
+        wanted = field or "text"
+        if not (named := [name for name in texts if name.strip().lower() == wanted.lower()]):
+            raise MinrankError(
+                f"{path} has no column of text named `{wanted}`. Its columns of text: "
+                f"{', '.join(texts)[:200] or 'none'}. Name one with task.text_column=."
+            )
+        file = cls(path, named[0])
+        return replace(file, characters=sum(map(len, in_pieces(file.blocks(), _BLOCK))))
+
+    def blocks(self, end: str = "\n") -> Iterator[str]:
+        quoted = self.field.replace('"', '""')
+        for (text,) in _parquet_rows(self.path, f'SELECT "{quoted}"'):
+            yield _document(text or "", end)
+
+
+def _parquet_rows(path: Path, select: str) -> Iterator[tuple[Any, ...]]:
+    query = f"{select} FROM read_parquet(?, hive_partitioning=false)"
+    try:
+        with duckdb.connect(config=_DUCKDB) as database:
+            database.execute("SET enable_progress_bar = false")
+            rows = database.execute(query, [glob.escape(path.absolute().as_posix())])
+            while some := rows.fetchmany(_ROWS_AT_ONCE):
+                yield from some
+    except duckdb.Error as error:
+        raise damaged(path, error) from error
+
+
+def _document(text: str, end: str) -> str:
+    return text and re.sub("\r\n?", "\n", text).removesuffix("\n") + end
+
+
+def in_pieces(blocks: Iterable[str], size: int) -> Iterator[str]:
+    """Yield about `size` characters at a time, broken before a space where there is one."""
+    rest = ""
+    for block in blocks:
+        rest, start = _tidy(rest + block), 0
+        # The last character may yet gain an accent from the next block.
+        while len(rest) - start > size + 1:
+            piece = rest[start : start + size]
+            if (space := piece.rfind(" ", size // 2)) > 0:
+                piece = piece[:space].rstrip() or piece
+            yield piece
+            start += len(piece)
+        rest = rest[start:]
+    if rest:
+        yield rest
+
+
+def refuse_unused_field(
+    field: str | None, files: Iterable[TextFile | ParquetText], prefix: str = ""
+) -> None:
     if field and not any(file.field for file in files):
         raise MinrankError(
             f"{prefix}text_field={field} is for JSON records, and no file starts with a record that "
@@ -158,9 +218,14 @@ def refuse_unused_field(field: str | None, files: Iterable[TextFile], prefix: st
         )
 
 
-def text_size(path: Path) -> int:
-    """Return the file's bytes once unpacked. A gzip that is too large is refused."""
-    return unpacked_size(path, available_memory() // _GROWTH, "Give a part of it.")
+def _is_utf8(path: Path) -> bool:
+    """UTF-16 with no byte-order mark may be valid UTF-8 too, but has NUL bytes."""
+    try:
+        with open_bytes(path) as file:
+            blocks = codecs.iterdecode(iter(lambda: file.read(_BLOCK), b""), "utf-8")
+            return not any("\0" in block for block in blocks)
+    except UnicodeError:
+        return False
 
 
 class _NoSuchField(MinrankError):
