@@ -4,6 +4,9 @@ path: ???  # a .npz, .safetensors, .pt, CSV, JSON Lines or Parquet file, or a fo
 target_loss: null  # the held-out loss that counts as solved: squared error in Y's units, or nats
 target_accuracy: null  # or, for labels, the held-out accuracy that does
 tolerance: null  # with no target, how far a rank may trail the best: 1e-3 of Y's variance, or 0.02 nat
+metric: null  # judge by accuracy, f1 (macro), auroc, mae, or a function's import path, and not by the loss
+target_metric: null  # the value of that metric which counts as solved; without one, tolerance is in its units
+higher_is_better: null  # for a function; null tries it on right and wrong predictions
 held_out: 0.2  # the fraction of sequences to test on, unless the file has X_test or X_val
 targets: auto  # vectors or labels; auto takes text and single whole numbers as labels
 per_sequence: null  # true if Y has one target for each sequence; null goes by its shape

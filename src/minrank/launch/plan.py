@@ -60,6 +60,7 @@ class PlannedRun:
     """For evaluation and the trainer. The runs of a stack take turns with them."""
     is_relative: bool = False
     """Whether its task has no target."""
+    is_timed: bool = False
 
     @property
     def estimate(self) -> int:
@@ -175,6 +176,7 @@ def _try_out(spec: RunSettings, memory: int) -> PlannedRun:
     return replace(
         run,
         is_relative=task.criterion.target is None,
+        is_timed=model.is_timed or task.is_timed,
         notes=tuple(filter(None, [task.describe(), *task.split_notes, built])),
     )
 

@@ -84,6 +84,9 @@ class Model(LightningModule):
     accepts: ClassVar[tuple[str, ...]] = ("vectors",)
     """The kinds of input that the model can read."""
 
+    is_timed: ClassVar[bool] = False
+    """Whether a verdict gives the measured time of a forward pass, which differs from call to call."""
+
     given_arguments: dict[str, Any]
 
     def __new__(cls, *unnamed: Any, **arguments: Any) -> Self:

@@ -11,7 +11,7 @@ from minrank.config.own_code import code_held
 from minrank.config.schema import from_keys
 from minrank.data.arrays import Arrays
 from minrank.errors import MinrankError
-from minrank.launch.plan import plan
+from minrank.launch.plan import PlannedRun, plan
 from minrank.models.base import Model
 from minrank.models.mixers.base import Mixer
 from minrank.search.keys import SearchKeys
@@ -26,6 +26,7 @@ from minrank.sweeps.evaluation import confirm, score_again, stored_fits
 from minrank.sweeps.execution import Execution, Request, executing, unfinished
 from minrank.sweeps.grid import SweepOutcome
 from minrank.sweeps.record import Sweep
+from minrank.sweeps.timing import time_answers
 from minrank.tasks.base import Task
 from minrank.verdicts.evidence import EFFORT, SearchFacts
 
@@ -140,7 +141,7 @@ def _rounds(
 ) -> dict[SearchState, str]:
     """Return why each unfinished search stopped. The trials of all of them share each round."""
     stopped: dict[SearchState, str] = {}
-    started = time.monotonic()
+    started, trained = time.monotonic(), list[PlannedRun]()
     for state in states:
         if state.relative:
             state.study.fits = stored_fits(results.folder, state.spec, execution.note)
@@ -173,8 +174,10 @@ def _rounds(
             for t in wanted[state]
         ]
         if not round_:
+            time_answers(results, trained)
             return stopped
         execution.train([planned for _, _, planned in round_])
+        trained += [planned for _, _, planned in round_]
         score_again(results.folder, [planned.spec for _, _, planned in round_])
         for state, trial, planned in round_:
             files = results.folder.run(planned.spec.run_id)

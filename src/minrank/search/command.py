@@ -10,7 +10,7 @@ examples:
   minrank find task.heads=3 rank=4 find.key=model.heads
 
 search keys:
-  find.key=rank             or model.heads, model.value_size, model.layers, model.width, model.window
+  find.key=rank             or any whole-number key of the model, such as model.heads
   find.method=null          descent truncates a trained model, and bracket trains each size from
                             scratch; null is descent where the model can be truncated
   find.max_rank=null        the largest size to try; null is the model's full rank, or else 256

@@ -7,14 +7,10 @@ from minrank.limits import Count, Positive
 
 SearchMethod = Literal["descent", "bracket"]
 
-SizeKey = Literal[
-    "rank", "model.heads", "model.value_size", "model.layers", "model.width", "model.window"
-]
-
 
 @dataclass(frozen=True, kw_only=True)
 class SearchKeys:
-    key: SizeKey = "rank"
+    key: str = "rank"
     method: SearchMethod | None = None
     max_rank: Count | None = None
     max_runs: Count = 120

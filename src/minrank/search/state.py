@@ -3,82 +3,25 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
 from minrank.config.build import checked_task
 from minrank.config.catalog import Settings
 from minrank.config.complete import Hashes, complete
 from minrank.config.run_settings import RunSettings
-from minrank.errors import MinrankError, UnsupportedRank
-from minrank.launch.plan import meta_model
+from minrank.errors import MinrankError, did_you_mean
 from minrank.models.backbone import Backbone
-from minrank.models.base import Model
 from minrank.prediction.api import predict_task
 from minrank.search.bracket import Bracket
 from minrank.search.descent import bracket_rounds, descend, make_safe, next_size_from_scratch
 from minrank.search.keys import SearchKeys, SearchMethod
 from minrank.search.ladder import Ladder, tune
 from minrank.search.results import question_asked, question_of
+from minrank.search.sizes import Sizes
 from minrank.search.study import Changes, Rounds, Study, Trial
-from minrank.signature import Signature
 from minrank.tasks.base import Task
 from minrank.verdicts.evidence import SearchFacts
 from minrank.verdicts.verdict import Verdict
-
-_LARGEST_RANK, _LARGEST_REFERENCE = 256, 64
-_LARGEST = {"model.heads": 16, "model.layers": 8, "model.width": 256}
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """The values of `key` that a model can take. `changes` set other keys of the model."""
-
-    spec: RunSettings
-    signature: Signature
-    key: str
-    has_reference: bool
-    """Whether the largest size is trained many times, and so must be affordable."""
-
-    @cached_property
-    def smallest_model(self) -> Model:
-        for size in range(1, 16 * _LARGEST_RANK if self.key == "rank" else _LARGEST_RANK):
-            if model := self._model(size, ()):
-                return model
-        return meta_model(self.spec, self.signature)
-
-    def between(self, proven: int | None, most: int | None, changes: Changes = ()) -> list[int]:
-        """Return them from a proven lower bound up to `most`, which by default suits the model."""
-        least = proven or 1
-        most = most or self._largest(least, changes)
-        if sizes := [size for size in range(least, most + 1) if self._model(size, changes)]:
-            return sizes
-        why = f"a proof excludes those under {least}" if least > most else "the model takes none"
-        raise MinrankError(
-            f"No {self.key} up to {most} is left to try: {why}. Raise find.max_rank."
-        )
-
-    def _largest(self, least: int, changes: Changes) -> int:
-        model = self.smallest_model
-        if self.key == "model.window":
-            return self.signature.seq_len
-        if self.key == "model.value_size":
-            return model.encoder.size if isinstance(model, Backbone) else _LARGEST_RANK
-        if self.key != "rank":
-            return _LARGEST[self.key]
-        full_rank = (self._model(model.rank, changes) or model).full_rank
-        usual = _LARGEST_REFERENCE if self.has_reference else _LARGEST_RANK
-        return full_rank or max(usual, 2 * least)
-
-    def _model(self, size: int, changes: Changes) -> Model | None:
-        """Return the model without its weights, or None if it cannot take this size."""
-        given = {key.removeprefix("model."): value for key, value in ((self.key, size), *changes)}
-        rank = given.pop("rank", self.spec.rank)
-        model = replace(self.spec.model, arguments=self.spec.model.arguments | given)
-        with suppress(UnsupportedRank if self.key == "rank" else MinrankError):
-            return meta_model(replace(self.spec, rank=rank, model=model), self.signature)
-        return None
-
 
 # Past this width, or these sequences, a prediction takes longer than the runs that it would save.
 _WIDEST_PREDICTED, _MOST_PREDICTED = 32, 50_000
@@ -105,10 +48,7 @@ class SearchState:
         """`earlier` are the searches that the folder holds. One that is asked again keeps its method."""
         self.point, self.search, self.key = point, search, search.key
         self.spec = complete(point, hashes)
-        if self.key not in self.spec.flat:
-            raise MinrankError(
-                f"find.key={self.key} is not a key of model={self.spec.model.name}. Choose another."
-            )
+        _require_size_key(self.key, point, self.spec, hashes)
         task = checked_task(self.spec.task, memory)
         self.signature, self.relative = task.signature, task.criterion.target is None
         if (
@@ -121,7 +61,7 @@ class SearchState:
         self.validates = self.spec.trainer.validation is not None
         self.confirms = not self.validates and not self.relative and task.draws_fresh
 
-        self.sizes = Sizes(self.spec, self.signature, self.key, has_reference=self.relative)
+        self.sizes = Sizes(self.spec, task, self.key)
         self.model = self.sizes.smallest_model
         bound = task.bound(self.model.traits) if self.key == "rank" else None
         self.proven = bound.lower_bound if bound else None
@@ -201,7 +141,14 @@ class SearchState:
             method=self.method,
             compares=self.relative,
             tuned=self.tuned,
+            rejected=self._rejected(),
         )
+
+    def _rejected(self) -> list[int]:
+        """The manual has the sizes that a built-in mixer takes."""
+        if isinstance(self.model, Backbone):
+            return []
+        return sorted(size for size in self.sizes.rejected if size < self.study.sizes[-1])
 
     def _choose_rounds(self) -> Rounds:
         if self.relative:
@@ -291,6 +238,19 @@ class SearchState:
         if self.guess:
             return [at_least(self.guess)]
         return [sizes[0], at_least(self.constructed or 4 * sizes[0])]
+
+
+def _require_size_key(key: str, point: Settings, spec: RunSettings, hashes: Hashes) -> None:
+    known = [own for own in spec.flat if own.startswith("model.") and "._" not in own]
+    # A model may take keys that it lists only when they are set.
+    if key != "rank" and key not in known:
+        if not key.startswith("model.") or key not in complete(point | {key: 1}, hashes).flat:
+            raise MinrankError(
+                f"find.key={key} is not a key of model={spec.model.name}."
+                f"{did_you_mean(key, known) or ' Choose another.'}"
+            )
+    elif type(value := spec.flat[key]) not in (int, type(None)):
+        raise MinrankError(f"find.key={key} is no whole number: it is {value}. Choose another.")
 
 
 def _needs_validation_set(task: Task) -> bool:

@@ -45,6 +45,8 @@ from minrank.store.run import Run, RunFolder, RunSoFar
 PathName = str | os.PathLike[str]
 Fits = dict[str, dict[str, float]]
 """For `constant` and `linear`: the metric on the `validation` and `test` part, and the test `loss`."""
+Times = dict[str, list[float]]
+"""For two runs' ids with a space between, the seconds of a forward pass of each."""
 
 _SHARED_FILES = ("results.csv", "summary.json", "report.html")
 _READ_BACK = {
@@ -370,3 +372,16 @@ def read_fits(out: OutFolder, settings: Settings) -> Fits | None:
         return None
     out.refuse_links(file.parent, [file.name])
     return parsed(Fits, file, read_json(file).get("fits"))
+
+
+def write_times(out: OutFolder, times: Times) -> None:
+    write_json(baselines_folder(out).path / "times.json", {"times": times}, sealed=True)
+
+
+def read_times(out: OutFolder) -> Times:
+    """Return none from a damaged file, so that they are measured again."""
+    file = baselines_folder(out).path / "times.json"
+    with suppress(DamagedFile):
+        if file.exists() and not file.is_symlink():
+            return parsed(Times, file, read_json(file).get("times"))
+    return {}

@@ -16,6 +16,7 @@ from minrank.sweeps.evaluation import add_baselines, confirm, score_again
 from minrank.sweeps.execution import Request, executing, unfinished
 from minrank.sweeps.record import Sweep
 from minrank.sweeps.results import SweepResults
+from minrank.sweeps.timing import time_answers
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ def run_grid(
         score_again(folder, [run.spec for run in asked])
         if request.comparison.tune:
             confirm(folder, run_ids)
+        time_answers(execution.results, asked)
         collected.append(sweep := execution.results.collect())
         if show and (launcher.waits or sweep.complete):
             show(f"\n{sweep}\n\nReport: {nearby(folder.report)}")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from minrank.config.catalog import Settings
 from minrank.config.run_settings import identifying
 from minrank.store.files import DamagedFile
-from minrank.store.out import HOW_TO_REPAIR, OutFolder, baselines_folder, read_fits
+from minrank.store.out import HOW_TO_REPAIR, OutFolder, baselines_folder, read_fits, read_times
 from minrank.store.run import Run, Scores
 from minrank.verdicts.comparison import Comparison, Frontier, frontiers, tuned
 from minrank.verdicts.evidence import Evidence
@@ -32,8 +32,10 @@ class StoredBaselines:
         contents = self._folder.read()
         self.damaged += contents.damaged
         self._controls = {_but_for_attention(run.settings): run for run in contents.runs}
+        self._times = read_times(self.out)
 
     def add_to(self, evidence: Evidence) -> Evidence:
+        evidence = replace(evidence, seconds=self._times)
         if not evidence.is_relative or not evidence.by_size:
             return evidence
         largest, fits = evidence.by_size[max(evidence.by_size)], None

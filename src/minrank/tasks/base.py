@@ -59,6 +59,9 @@ class Task(LightningDataModule):
     files: ClassVar[tuple[str, ...]] = ()
     """The arguments that name files. Their contents go into the run's id."""
 
+    is_timed: bool = False
+    """Whether a verdict gives the measured time of a forward pass, which differs from call to call."""
+
     order: Iterable[Tensor] | None = None
     """The rows of each training batch. By default, a shuffled pass for each epoch."""
 

@@ -18,6 +18,7 @@ from minrank.data.columns import table_arrays
 from minrank.data.files import format_of, reading
 from minrank.data.groups import require_groups, with_groups
 from minrank.data.layout import Dataset, MaskMeaning, Subset, Targets, interpret
+from minrank.data.metrics import NAMED, Metric
 from minrank.data.roles import ColumnKeys, Inputs, Names
 from minrank.data.standardise import (
     Vocabulary,
@@ -31,7 +32,8 @@ from minrank.data.units import Units
 from minrank.errors import MinrankError, counted
 from minrank.limits import Positive, Proportion, Seed, available_memory, require_memory
 from minrank.signature import Signature, Split
-from minrank.tasks.base import Criterion, Task, loaded, position_mean
+from minrank.tasks.base import Criterion, Task, loaded, position_mean, take
+from minrank.tasks.own_metric import metric_criterion, named_metric
 
 _VARIANCE_TOLERANCE, _NAT_TOLERANCE = 1e-3, 0.02
 # The validation set is measured at every evaluation, so it stops growing when it has passed both.
@@ -42,6 +44,7 @@ _BYTES_TO_OBSERVE = 32
 _BYTES_TO_STANDARDISE = 48
 # For each sequence, while overlaps are sought.
 _BYTES_TO_GROUP = 500
+_SEQUENCES_FOR_A_METRIC = 1000
 
 
 class FileTask(Task):
@@ -55,6 +58,9 @@ class FileTask(Task):
         target_loss: the test loss that counts as solved, in Y's units or in nats.
         target_accuracy: for labels, the test accuracy that counts as solved.
         tolerance: with no target, how far a rank may trail the reference.
+        metric: judge by `accuracy`, `f1` (macro), `auroc`, `mae`, or a function's import path.
+        target_metric: the value of that metric which counts as solved.
+        higher_is_better: for a function. By default it is tried on right and wrong predictions.
         held_out: the fraction of sequences in the test set, unless the file has its own.
         targets: `vectors` or `labels`. `auto` takes text and single whole numbers as labels.
         per_sequence: whether Y has one target for each sequence.
@@ -86,6 +92,9 @@ class FileTask(Task):
         target_loss: Positive | None = None,
         target_accuracy: Annotated[float, Field(gt=0, le=1)] | None = None,
         tolerance: Positive | None = None,
+        metric: str | None = None,
+        target_metric: float | None = None,
+        higher_is_better: bool | None = None,
         held_out: Proportion = 0.2,
         targets: Targets = "auto",
         per_sequence: bool | None = None,
@@ -105,6 +114,17 @@ class FileTask(Task):
         super().__init__()
         if target_loss is not None and target_accuracy is not None:
             raise MinrankError("Set task.target_loss or task.target_accuracy, not both.")
+        if metric is None and (target_metric, higher_is_better) != (None, None):
+            raise MinrankError("task.target_metric and task.higher_is_better need a task.metric.")
+        if metric is not None and (target_loss, target_accuracy) != (None, None):
+            raise MinrankError(
+                f"The target of task.metric={metric} is task.target_metric. Set that."
+            )
+        self.metric = None if metric is None else named_metric(metric, higher_is_better)
+        self.target_metric = target_metric
+        if metric not in (None, "accuracy"):
+            # Unlike `metrics`, this is no `position_mean`, and so gets all predictions at once.
+            vars(self)["metrics"] = self._with_own_metric
         self.path, self.held_out, self.causal, self.seed = Path(path), held_out, causal, seed
         self.targets, self.per_sequence, self.mask = targets, per_sequence, mask
         self.target_loss, self.tolerance = target_loss, tolerance
@@ -182,6 +202,8 @@ class FileTask(Task):
     @cached_property
     def criterion(self) -> Criterion:
         labelled = self.signature.outputs == "labels"
+        if self.metric:
+            return self._metric_criterion(self.metric)
         if self._scales_columns:
             tolerance = self.tolerance or _VARIANCE_TOLERANCE
             return Criterion(metric="relative_loss", tolerance=tolerance, baseline=1.0)
@@ -252,6 +274,32 @@ class FileTask(Task):
             return super().sequence_scores(prediction, batch, metric)
         scores = super().sequence_scores(prediction, batch, "loss")
         return scores and (scores[0] / (self._constant_loss or 1), scores[1])
+
+    def _with_own_metric(self, prediction: Tensor, batch: Split) -> dict[str, float]:
+        assert self.metric is not None
+        own = {self.metric.name: self.metric(*self._as_the_user_has_them(prediction, batch))}
+        return type(self).metrics(self, prediction, batch) | own
+
+    def _as_the_user_has_them(self, prediction: Tensor, batch: Split) -> tuple[Tensor, Tensor]:
+        y = batch["y"]
+        if not y.is_floating_point():
+            return prediction, y
+        if "scored" in batch:
+            prediction, y = prediction[batch["scored"]], y[batch["scored"]]
+        return self.units.decode_y(prediction), self.units.decode_y(y)
+
+    def _metric_criterion(self, metric: Metric) -> Criterion:
+        train, labelled = self.splits[0], self.signature.outputs == "labels"
+        if metric.function in NAMED.values() and labelled == (metric.name == "mae"):
+            raise MinrankError(
+                f"task.metric={metric.name} does not suit Y in {self.path}, which is read as "
+                f"{'labels' if labelled else 'numbers'}. Choose another, or set task.targets."
+            )
+        rows = np.random.default_rng(0).permutation(len(train["x"]))[:_SEQUENCES_FOR_A_METRIC]
+        batch = take(train, torch.from_numpy(rows))
+        guess = torch.zeros(*batch["y"].shape, *[self.signature.output_size] * labelled)
+        pair = self._as_the_user_has_them(guess, batch)
+        return metric_criterion(metric, self.target_metric, self.tolerance, *pair)
 
     @cached_property
     def _data(self) -> Dataset:

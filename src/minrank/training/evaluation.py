@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -11,6 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from minrank.config.run_settings import RunSettings
+from minrank.data.metrics import resampled
 from minrank.models.backbone import Backbone
 from minrank.models.base import Model, predict
 from minrank.signature import IGNORED, Split
@@ -23,7 +26,7 @@ EVALUATION_NUMBERS = 2**22
 """The most activations that evaluation holds at once, unless a few sequences take more."""
 _FEWEST_AT_ONCE = 4
 _ROUNDING = 1e-3
-_RESAMPLES = 200
+_SHUFFLES = 5
 # So many sequences lack a loss that one in a hundred has with a chance of 2%.
 _SEEN_SEQUENCES = 400
 
@@ -205,40 +208,37 @@ def score(
     if measured.scores is not None:
         scores[name] = measured.scores
     elif math.isfinite(value):
-        scores[f"{name}_resampled"] = _resampled(model, task, split, device, value)
+        scores |= _resamples(model, task, split, device, name)
     if "group" in split:
         scores[f"{name}_groups"] = groups_of(split).astype(np.float64)
     return measured.metrics, scores
 
 
 @torch.no_grad()
-def _resampled(
-    model: Model, task: Task, split: Split, device: torch.device, value: float
-) -> NDArray[np.float64]:
-    """Return the metric on bootstrap resamples of the groups. Every run gets the same resamples."""
+def _resamples(model: Model, task: Task, split: Split, device: torch.device, name: str) -> Scores:
+    """Return the metric on bootstrap resamples of the groups, and on shuffled predictions."""
     prediction = torch.cat([own for own, _ in predictions(model, task, split, device)])
-    groups, rows = groups_of(split), np.arange(len(prediction))
-    if not split["y"].dtype.is_floating_point and prediction.shape[:-1] == split["y"].shape:
-        # One more sequence, answered wrongly, so that a few right answers do not pass for certainty.
-        prediction = torch.cat([prediction, prediction[:1].roll(1, dims=-1)])
-        groups, rows = np.append(groups, groups.max() + 1), np.append(rows, 0)
-    rng, count, found = np.random.default_rng(0), groups.max() + 1, []
-    for _ in range(_RESAMPLES):
-        times = np.bincount(rng.integers(count, size=count), minlength=count)[groups]
-        drawn = np.repeat(np.arange(len(groups)), times)
-        found.append(_metric(task, prediction[drawn], take(split, torch.from_numpy(rows[drawn]))))
-    # A resample on which the metric is undefined counts as the farthest of the others.
-    deviations = np.array(found) - value
-    defined = deviations[np.isfinite(deviations)]
-    farthest = defined[abs(defined).argmax()] if len(defined) else math.inf
-    return value + np.where(np.isfinite(deviations), deviations, farthest)
+    rows = torch.arange(len(prediction))
+
+    def metric(own: Tensor, rows: Tensor) -> float:
+        return _metric(task, own, take(split, rows))
+
+    scores = {f"{name}_resampled": resampled(metric, prediction, split["y"][:], groups_of(split))}
+    if task.criterion.maximize and name == "test":
+        orders = (np.random.default_rng(seed).permutation(len(rows)) for seed in range(_SHUFFLES))
+        scores["test_shuffled"] = np.array([metric(prediction[own], rows) for own in orders])
+    return scores
 
 
 def _metric(task: Task, prediction: Tensor, batch: Split) -> float:
     name = task.criterion.metric
-    try:
-        measured = {"loss": task.loss(prediction, batch).item()} | task.metrics(prediction, batch)
-    except (ValueError, ZeroDivisionError):  # Such as an area under a curve, with one class drawn.
-        return math.nan
+    measured = {"loss": task.loss(prediction, batch).item()} | task.metrics(prediction, batch)
     scale = task.units.loss_scale if task.units and name == "loss" else 1.0
     return scale * float(measured[name])
+
+
+def forward_pass(model: Model, task: Task, spec: RunSettings) -> Callable[[], object]:
+    """Return a call of the model on one batch of the validation set, to be timed."""
+    split = splits_of(task, model, spec.trainer.validation).validation
+    batch = take(split, torch.arange(min(spec.trainer.batch_size, len(split["x"]))))
+    return partial(predict, model.eval(), batch)

@@ -65,6 +65,17 @@ def nothing_learned(evidence: Evidence) -> says.NothingLearned | None:
     return None
 
 
+def no_better_than_chance(evidence: Evidence) -> says.NoBetterThanChance | None:
+    """The same for a metric that is better when higher. Random guesses beat a constant's F1."""
+    best = evidence.best(evidence.usable_runs)
+    levels = [evidence.by_chance(best), _constant_metric(evidence, "test")]
+    chance = max((level for level in levels if level is not None), default=None)
+    value, margin = evidence.value(best), student_margin(evidence.sample(best, "test"))
+    if evidence.sign < 0 and chance is not None and value - chance <= max(margin, evidence.slack):
+        return says.NoBetterThanChance(value=value, chance=chance)
+    return None
+
+
 def explained(evidence: Evidence, loss: float) -> says.Explained | None:
     constant = _constant_metric(evidence, "test")
     if evidence.criterion["maximize"] or not constant or constant < 0:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from minrank.config.catalog import Settings
-from minrank.store.out import Fits
+from minrank.store.out import Fits, Times
 from minrank.store.run import Run, Scores
 from minrank.verdicts.intervals import Floats, Sample, weighted_sum
 
@@ -55,6 +55,8 @@ class SearchFacts:
     """Runs from scratch that were added once the answer was known. They do not change it."""
     tuned: Settings = field(default_factory=dict)
     """The value that tuning chose, for each key that it tried."""
+    rejected: list[int] = field(default_factory=list)
+    """The sizes under the largest that the model does not take."""
 
     @property
     def all_ids(self) -> list[str]:
@@ -78,6 +80,9 @@ class Evidence:
     search: SearchFacts | None = None
     later_runs: Sequence[Run] = ()
     """Those of the search's `scratch_ids`."""
+    seconds: Times = field(default_factory=dict)
+    rejected: Sequence[int] = ()
+    """The sizes that were skipped, since the model does not take them."""
 
     @classmethod
     def of_search(
@@ -92,6 +97,7 @@ class Evidence:
             controls=[run for run in runs if run.run_id in facts.control_ids],
             search=facts,
             later_runs=[run for run in runs if run.run_id in facts.scratch_ids],
+            rejected=facts.rejected,
         )
 
     @cached_property
@@ -132,7 +138,10 @@ class Evidence:
         if self.search or self.size_key in COUNTED_SIZES:
             sizes = self.search.ranks if self.search else self.by_size
             return [size for size in sizes if start <= size < stop]
-        return range(start, stop)
+        if not self.rejected:
+            return range(start, stop)
+        stop = min(stop, max(start, *self.rejected) + 2) if stop == sys.maxsize else stop
+        return [size for size in range(start, stop) if size not in self.rejected]
 
     @cached_property
     def by_size(self) -> dict[int, list[Run]]:
@@ -188,6 +197,11 @@ class Evidence:
         if (resamples := self._stored(run, f"{part}_resampled")) is not None:
             return replace(sample, deviations=resamples - sample.estimate, resampled=True)
         return sample
+
+    def by_chance(self, run: Run) -> float | None:
+        """Return the run's test metric with its predictions dealt out at random, if that is stored."""
+        stored = self._stored(run, "test_shuffled")
+        return None if stored is None else float(stored.mean())
 
     def recipes(self, runs: Sequence[Run]) -> list[list[Run]]:
         """Group the runs of one size that differ only in their seed."""

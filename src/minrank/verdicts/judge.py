@@ -14,6 +14,7 @@ from minrank.verdicts.baselines import (
     control_runs,
     explained,
     mean_loss,
+    no_better_than_chance,
     nothing_learned,
     trails_linear,
     weak_reference,
@@ -54,6 +55,7 @@ def _without_training(evidence: Evidence, settings: Settings) -> Verdict:
         bound_name=known.get("name"),
         predicted_rank=search.predicted_rank if search else None,
         settled=not (search and search.stopped),
+        skipped_ranks=list(evidence.rejected),
     )
 
 
@@ -71,7 +73,7 @@ def _refusal(evidence: Evidence) -> says.Statement | None:
         return says.NothingToCompare(size=min(evidence.by_size))
     # The validation set may refuse a verdict too, since a search stops on what that shows.
     weak = weak_reference(evidence, "test") or weak_reference(evidence, "validation")
-    return weak or nothing_learned(evidence)
+    return weak or nothing_learned(evidence) or no_better_than_chance(evidence)
 
 
 def _with_answer(verdict: Verdict, evidence: Evidence, results: SizeResults) -> Verdict:
@@ -201,7 +203,9 @@ def _saves(evidence: Evidence, size: int, largest: int) -> Iterator[says.Saves]:
         if own and most and own < most:
             counts[key] = own, most
     if counts:
-        yield says.Saves(largest_size=largest, counts=counts)
+        ids = evidence.by_size[size][0].run_id, evidence.by_size[largest][0].run_id
+        seconds = evidence.seconds.get(" ".join(ids))
+        yield says.Saves(largest_size=largest, counts=counts, run_ids=ids, seconds=seconds)
 
 
 def _with_baselines(verdict: Verdict, evidence: Evidence) -> Verdict:
@@ -212,7 +216,8 @@ def _with_baselines(verdict: Verdict, evidence: Evidence) -> Verdict:
     if verdict.smallest_solving_rank and trails_linear(evidence):
         verdict = verdict.adding(says.LinearIsBetter())
     helps = None
-    learned = not any(isinstance(said, says.NothingLearned) for said in verdict.statements)
+    in_vain = says.NothingLearned, says.NoBetterThanChance
+    learned = not any(isinstance(said, in_vain) for said in verdict.statements)
     if learned and (control := without_attention(evidence)):
         helps = {"as well": False, "worse": True}.get(control.outcome)
         verdict = verdict.adding(control, *[says.AttentionAddsNothing()] * (helps is False))
@@ -239,6 +244,8 @@ def _other_facts(verdict: Verdict, evidence: Evidence) -> Iterator[says.Statemen
         yield says.LowerBound(size=verdict.proven_lower_bound)
     elif top.limit is not None and verdict.target is not None and not verdict.meets(top.limit):
         yield says.ProvedLimit(size=top.rank, bound_name=verdict.bound_name, limit=top.limit)
+    if verdict.skipped_ranks:
+        yield says.Skipped(sizes=verdict.skipped_ranks)
     if verdict.constructed_rank:
         yield says.Constructed(size=verdict.constructed_rank)
     if verdict.predicted_rank:

@@ -79,6 +79,14 @@ class NothingLearned(Statement):
 
 
 @dataclass(frozen=True, kw_only=True)
+class NoBetterThanChance(Statement):
+    """The metric of the run that validated best, and of guesses that know nothing of the inputs."""
+
+    value: float
+    chance: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class WeakReference(Statement):
     """A baseline does so much better than the reference that there is no verdict."""
 
@@ -151,9 +159,20 @@ class Saves(Statement):
 
     largest_size: int
     counts: dict[str, tuple[int, int]]
+    run_ids: tuple[str, str] = ("", "")
+    """A run of each size."""
+    seconds: list[float] | None = None
+    """Of a forward pass of one batch at each size, where that was measured."""
 
 
 # What else is known.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Skipped(Statement):
+    """The sizes that the model does not take."""
+
+    sizes: list[int]
 
 
 @dataclass(frozen=True, kw_only=True)

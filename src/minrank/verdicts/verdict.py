@@ -56,6 +56,8 @@ class Verdict:
     """The largest rank under the solving one that was too small in training. It is no lower bound."""
     untested_ranks: list[int] = field(default_factory=list)
     """The ranks between those two."""
+    skipped_ranks: list[int] = field(default_factory=list)
+    """Those that the model does not take."""
     proven_lower_bound: int | None
     constructed_rank: int | None
     bound_name: str | None

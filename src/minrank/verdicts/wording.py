@@ -73,6 +73,12 @@ def write(statement: says.Statement, size_key: str, metric: str) -> Line:
             )
         case says.NothingLearned():
             return Line("", f"There is no verdict: {_nothing_learned(statement, noun)}")
+        case says.NoBetterThanChance(value=value, chance=chance):
+            return Line(
+                "",
+                f"There is no verdict: the best run's {metric} of {value:.3g} is not clearly above "
+                f"the {chance:.3g} of guessing. Try another model, more data or longer training.",
+            )
         case says.WeakReference(baseline=baseline, size=size):
             return Line(
                 "",
@@ -98,6 +104,8 @@ def write(statement: says.Statement, size_key: str, metric: str) -> Line:
             return Line("Without attention:", _without_attention(statement, metric))
         case says.Saves():
             return Line("Saves:", _saves(statement, noun))
+        case says.Skipped(sizes=sizes):
+            return Line("Skipped:", f"the model does not take {_sizes(noun, sizes).lower()}.")
         case says.OnFrontier():
             return Line("Frontier:", _on_frontier(statement, noun))
         case says.BuiltDifferently():
@@ -272,7 +280,11 @@ def _saves(s: says.Saves, noun: str) -> str:
         f"{1 - own / largest:.0%} of the {names[key]} ({own:,} against {largest:,})"
         for key, (own, largest) in s.counts.items()
     ]
-    return f"{_joined(saved)} of {noun} {s.largest_size}."
+    text = f"{_joined(saved)} of {noun} {s.largest_size}."
+    if s.seconds:
+        own, largest = (f"{1000 * seconds:.3g} ms" for seconds in s.seconds)
+        text += f" A forward pass of one batch takes {own} against {largest}, on the CPU."
+    return text
 
 
 def _on_frontier(s: says.OnFrontier, noun: str) -> str:
