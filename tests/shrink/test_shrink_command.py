@@ -193,6 +193,9 @@ def test_a_budget_missed_on_a_test_text_exits_with_1(cli):
     assert "on a.txt in windows of" in summary()["sentence"]
     assert summary()["losses"][0]["within_budget"]
     assert (shrink(cli, *arguments)[0], cli("report", "out")[0]) == (1, 1)
+    assert summary()["choice"]["model"] == "original"
+    page = dashboard().get("/results?in=out").text
+    assert ("has problems" in page, 'class="verdict"' in page) == (True, False)
 
 
 def test_distillation_that_harms_is_dropped(cli):
@@ -289,7 +292,7 @@ def test_wandb_gets_the_tables_the_charts_and_the_summary(cli, monkeypatch):
     tables = [json.loads(body) for path, body in server.uploads if path.endswith(".table.json")]
     (sizes,) = {json.dumps(table["data"]) for table in tables if "latent_size" in table["columns"]}
     assert json.loads(sizes) == [list(row.values()) for row in summary()["sizes"]]
-    assert sum(b"<svg" in body for path, body in server.uploads if "charts" in path) == 2
+    assert sum(b"<svg" in body for path, body in server.uploads if "charts" in path) == 3
     (final,) = (json.loads(body) for path, body in server.uploads if "wandb-summary" in path)
     assert (final["cache_kept"], final["verdict"]) == (0.5, summary()["sentence"])
 

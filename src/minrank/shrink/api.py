@@ -63,7 +63,8 @@ def shrink_model(
     """Save a causal language model with a smaller key-value cache, and measure what that costs.
 
     Pass the result's `folder` to `load_pretrained`. Its `missed_budget` says whether a test text
-    went over `loss_budget`.
+    went over `loss_budget`. Its `findings.bits` compares it, by the bytes of the cache, with the
+    original at 8 and 4 bits, and the report says which to choose.
 
     Args:
         checkpoint: a folder, or a name on the Hugging Face hub.
@@ -166,11 +167,12 @@ def _run(
 
 
 def _is_done(folder: ShrinkFolder, earlier: Shrink, plan: Shrink) -> bool:
-    """A model that carries an older modelling file is saved again, to get the corrections to it."""
+    """An earlier release's is done again, if it lacks a measurement or today's modelling file."""
     found, code = earlier.findings, Path(__file__).with_name("modeling_shrunk.py")
     return (
         earlier.id == plan.id
         and found is not None
+        and bool(found.bits)
         and found.files.get(code.name) == asdict(checksum_of(code))
         and not folder.model_damage(found)
     )

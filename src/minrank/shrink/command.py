@@ -1,7 +1,8 @@
 """minrank shrink checkpoint=NAME_OR_DIR text=FILE cache=FRACTION [key=value ...]
 
 Save a pretrained language model with a smaller key-value cache in out/model, and report the loss,
-memory and speed of that model. The exit code is 1 if it misses its loss_budget on a test text.
+memory and speed of that model. The report compares it with the original's cache in 8 and 4 bits,
+and says which to choose. The exit code is 1 if it misses its loss_budget on a test text.
 
 keys:
   checkpoint        a folder, or a name on the Hugging Face hub: GPT-2, OPT, GPT-NeoX, Llama,

@@ -1,7 +1,7 @@
 """A shrink's settings and results, and the folder that stores them. Its reports are derived."""
 
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -31,7 +31,9 @@ CacheParts = Literal["both", "keys"]
 CurveMethod = Literal["saved", "fitted", "plain_keys", "plain_both", "audit"]
 """The saved model; its method at other fractions, not refined or distilled; and three baselines."""
 
-TABLES = ("losses", "curve", "sizes", "speed")
+TABLES = ("losses", "bits", "curve", "sizes", "speed")
+BLOCK = 32
+"""In a cache of 8 or 4 bits, so many numbers share a scale."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +69,8 @@ class ShrinkFindings:
     """Whether every row of `losses` is within the loss budget. None without a budget."""
     losses: list[Row]
     """The saved model against the original, for each test text and context."""
+    bits: list[Row] = field(default_factory=list)
+    """The original and the saved model with caches of 16, 8 and 4 bits, on the test set."""
     curve: list[Row]
     """Each method at each fraction of the cache, on some of the test set."""
     sizes: list[Row]
@@ -154,10 +158,14 @@ class ShrinkFolder(PretrainedFolder):
             remove_half_written(fit)
 
     def model_damage(self, findings: ShrinkFindings) -> DamagedFile | None:
+        """Browsing reads no weights, so it notices only a file that is gone or of another size."""
+        self.refuse_links(self.model)
         try:
             with blaming(self.record):
                 for name, written in findings.files.items():
-                    require_unchanged(self.model / name, Checksum(**written))
+                    path = self.model / Path(name).name
+                    size_only = not self.follow_links and path.suffix == ".safetensors"
+                    require_unchanged(path, Checksum(**written), size_only=size_only)
         except DamagedFile as error:
             return error
         return None

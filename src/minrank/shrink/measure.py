@@ -33,6 +33,7 @@ from minrank.shrink.distillation import distil
 from minrank.shrink.files import CurveMethod, ShrinkFindings, ShrinkSettings, checksums
 from minrank.shrink.fit import CacheFit, Stages, smallest_fraction
 from minrank.shrink.layers import load_pretrained, save_shrunk, swapped
+from minrank.shrink.quantised import QuantisedCache
 from minrank.shrink.texts import Texts, WindowSet, with_long
 
 Subject = Callable[[], AbstractContextManager[Any]]
@@ -80,6 +81,7 @@ def shrink_and_measure(
     cache = after["cache_bytes_per_token"] / before["cache_bytes_per_token"]
 
     test = texts.tests[0][1]
+    bits = _by_bits(scores, shrunk, files, test)
     first = min(len(test), max(8, len(test) // 2))
     curve = _curve(scores, test, first)
     if curve:
@@ -92,6 +94,7 @@ def shrink_and_measure(
         cache=cache,
         confirmed=all(row["within_budget"] for row in losses) if search else None,
         losses=losses,
+        bits=bits,
         curve=curve,
         sizes=sizes,
         speed=speed,
@@ -123,11 +126,11 @@ class ShrinkScorer:
 
         The limit also allows for the rare losses of the windows `elsewhere`.
         """
-        original = partial(self._losses, "original", partial(nullcontext, self.loaded.model))
+        original = partial(self.losses, "original", partial(nullcontext, self.loaded.model))
         counted = WindowSet(split.places[:first], split.context)
         whole = self.fit.stages.read(_stage(name, split)) if first else None
-        losses = self._losses(name, subject, counted) if whole is None else whole["losses"]
-        others = self._losses(name, subject, elsewhere) - original(elsewhere) if elsewhere else None
+        losses = self.losses(name, subject, counted) if whole is None else whole["losses"]
+        others = self.losses(name, subject, elsewhere) - original(elsewhere) if elsewhere else None
         order = counted.text_order()
         return Loss.of(losses[order], original(split)[order], others)
 
@@ -158,7 +161,7 @@ class ShrinkScorer:
             loss = self.of_model(["audit", mean_rank], subject, split, first)
             yield _curve_row("audit", (1 + mean_rank / size) / 2, loss)
 
-    def _losses(self, name: object, subject: Subject, split: WindowSet) -> Float[Tensor, "windows"]:
+    def losses(self, name: object, subject: Subject, split: WindowSet) -> Float[Tensor, "windows"]:
         def measure() -> TensorsByName:
             with subject() as model:
                 advance = self.fit.progress_bar.advance
@@ -252,6 +255,37 @@ def _curve(scores: ShrinkScorer, split: WindowSet, first: int) -> list[Row]:
             _curve_row("fitted", fraction, scores.of_fraction(fraction, split, first=first))
         )
         rows += [row for row in scores.baselines(fraction, split, first) if row not in rows]
+    return rows
+
+
+def _by_bits(scores: ShrinkScorer, shrunk: Any, name: object, split: WindowSet) -> list[Row]:
+    """Both models with caches of 16, 8 and 4 bits. At 16 a model is measured as it is."""
+    original, order = scores.loaded.model, split.text_order()
+    scores.fit.progress_bar.stage("quantising the cache", 4 * len(split))
+    sizes, losses = {}, {}
+    for label, own, model, head_size in [
+        ("original", "original", original, scores.loaded.head_size),
+        ("shrunk", name, shrunk, None),
+    ]:
+        for bits in (16, 8, 4):
+            quantised = QuantisedCache(model, bits, head_size)
+            stage, subject = (own, model) if bits == 16 else ([own, bits], quantised)
+            sizes[label, bits] = quantised.bytes_per_token
+            losses[label, bits] = scores.losses(stage, partial(nullcontext, subject), split)[order]
+    rows = []
+    for (label, bits), found in losses.items():
+        under = Loss.of(losses["shrunk", 16], found).upper_limit
+        rows.append(
+            {
+                "model": label,
+                "bits": bits,
+                "bytes_per_token": sizes[label, bits],
+                "of_16_bit": sizes[label, bits] / sizes["original", 16],
+                **asdict(Loss.of(found, losses["original", 16])),
+                "over_shrunk_low": under and -under,
+                "over_shrunk_high": Loss.of(found, losses["shrunk", 16]).upper_limit,
+            }
+        )
     return rows
 
 

@@ -1,9 +1,11 @@
 """A shrink's tables, charts, summary, page and W&B run, from its stored files."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from minrank.config.catalog import Settings
+from minrank.errors import MinrankError
+from minrank.pretrained.files import Row
 from minrank.pretrained.results import (
     PretrainedResults,
     Publication,
@@ -17,9 +19,10 @@ from minrank.pretrained.results import (
 )
 from minrank.render.charts import Charts
 from minrank.render.page import Page
-from minrank.render.results import Exhibits
+from minrank.render.results import Exhibits, Listing
 from minrank.render.view import Spec
 from minrank.shrink import wording as words
+from minrank.shrink.choice import choose
 from minrank.shrink.files import TABLES, Shrink, ShrinkFindings, ShrinkFolder
 from minrank.store.files import blaming, json_text
 from minrank.store.out import OutFolder
@@ -47,13 +50,22 @@ class ShrinkResults(PretrainedResults):
             text = words.describe_shrink(shrink)
         if shrink.findings is None:
             return text, False
-        if damage := self.files.model_damage(shrink.findings):
-            return (
-                f"{text}\n\n{self.files.model} is no longer the model that was measured: "
-                f"{damage.path.name} differs ({damage.reason}). To have that one again, move the "
-                "folder away and run the command again with the same out."
-            ), False
+        if changed := _model_changed(self.files, shrink, str(self.files.model)):
+            return f"{text}\n\n{changed}", False
         return text, not shrink.missed_budget
+
+    def listing(self) -> Listing:
+        listing = super().listing()
+        if listing.state != "finished":
+            return listing
+        shrink = self.files.read_shrink()
+        if changed := _model_changed(self.files, shrink, "model/"):
+            return replace(listing, state="has problems", verdicts=[*listing.verdicts, changed])
+        return replace(listing, state="has problems") if shrink.missed_budget else listing
+
+    def page(self) -> Page:
+        with blaming(self.files.record):
+            return _page_loading(self.files, str(self.files.model))
 
     def settings(self) -> Settings:
         shrink = self.files.read_shrink()
@@ -62,14 +74,7 @@ class ShrinkResults(PretrainedResults):
             return shrink.settings | {"checkpoint": shrink.model["checkpoint"], "text": texts}
 
     def make_exhibits(self) -> Exhibits:
-        shrink = self.files.read_shrink()
-        if (found := shrink.findings) is None:
-            return {}, {}
-        charts: Charts = {name: spec.copy for name, spec in charts_of(shrink).items()}
-        tables = {"losses": words.loss_table(found), "footprint": words.footprint_table(found)}
-        if found.curve:
-            tables["curve"] = words.curve_table(found)
-        return charts, tables | {"sizes": words.size_table(found)}
+        return _exhibits(self.files.read_shrink())
 
     def publication(self) -> Publication | None:
         """Each budget gets a run of its own."""
@@ -84,7 +89,7 @@ class ShrinkResults(PretrainedResults):
             texts={key: [own["name"] for own in shrink.texts if own["key"] == key] for key in keys},
             tables={name: getattr(found, name) for name in TABLES},
             charts={f"charts/{name}": [spec] for name, spec in charts_of(shrink).items()},
-            summary={"verdict": words.headline(shrink)}
+            summary={"verdict": words.headline(shrink), "choice": choose(shrink)[1]}
             | {"cache_kept": found.cache, "confirmed": found.confirmed}
             | {key: test[key] for key in ("original_loss", "loss", "increase", "standard_error")}
             | {f"{key}_before": value for key, value in found.before.items()}
@@ -97,42 +102,80 @@ def write_shrink_reports(folder: ShrinkFolder) -> Shrink:
     shrink = folder.read_shrink()
     plan = {key: value for key, value in asdict(shrink).items() if key != "out"}
     findings = plan.pop("findings") or {}
-    state = {"kind": "shrink", "complete": bool(findings), "sentence": words.headline(shrink)}
+    state: dict[str, Any] = {"kind": "shrink", "complete": bool(findings)}
+    state["sentence"] = words.headline(shrink)
+    if findings:
+        chosen, reason = choose(shrink)
+        state |= {"choice": chosen and {key: chosen[key] for key in ("model", "bits")}}
+        state |= {"choice_sentence": reason}
     write_derived(folder.summary, json_text(state | findings | plan))
-    write_derived(folder.report, _page(shrink))
+    write_derived(folder.report, _page(folder))
     OwnedFiles(folder.path).write(folder.tables(shrink))
     return shrink
 
 
-def _page(shrink: Shrink) -> str:
-    charts, found = charts_of(shrink), shrink.findings
+def _model_changed(folder: ShrinkFolder, shrink: Shrink, name: str) -> str | None:
+    try:
+        damage = shrink.findings and folder.model_damage(shrink.findings)
+    except MinrankError as link:
+        return str(link)
+    return words.model_changed(name, damage) if damage else None
+
+
+def _page(folder: ShrinkFolder) -> str:
+    """A report goes to people who need not know where its folder lies."""
+    return _page_loading(folder, "model").standalone()
+
+
+def _page_loading(folder: ShrinkFolder, model: str) -> Page:
+    """The page of the report and of the dashboard. `model` is the path that it gives to load."""
+    shrink = folder.read_shrink()
+    found, (charts, tables) = shrink.findings, _exhibits(shrink)
+    name = shared_model(shrink.model)["checkpoint"]
     values: dict[str, Any] = dict(
-        title=f"Shrink of {shared_model(shrink.model)['checkpoint']}",
-        subtitle=words.describe_model(shrink),
+        title=f"Shrink of {name}",
+        subtitle=f"{name}: {words.describe_model(shrink)}",
         shrink=shrink,
-        statements=words.statements(shrink, "model"),
-        curves=charts.pop("loss", None),
-        size_charts=list(charts.values()),
+        changed=_model_changed(folder, shrink, model),
+        statements=words.statements(shrink, model),
+        charts=charts,
+        tables=tables,
         settings=settings_table(shrink),
     )
     if found:
+        chosen = choose(shrink)[0]
         values.update(
             basis=words.basis(shrink, found),
-            losses=words.loss_table(found),
-            footprint=words.footprint_table(found),
-            curve=words.curve_table(found),
+            bits_basis=words.bits_basis(found),
+            chosen=chosen and words.bits_label(chosen),
             kept=words.percent(found.cache),
-            sizes=words.size_table(found),
             size_sentence=words.size_sentence(found),
+            folder=model,
+            folder_in_python=repr(model),
         )
-    return Page(__package__, "shrink.html", values).standalone()
+    return Page(__package__, "shrink.html", values)
+
+
+def _exhibits(shrink: Shrink) -> Exhibits:
+    if (found := shrink.findings) is None:
+        return {}, {}
+    charts: Charts = {name: spec.copy for name, spec in charts_of(shrink).items()}
+    tables = {"losses": words.loss_table(found), "footprint": words.footprint_table(found)}
+    if found.bits:
+        tables["bits"] = words.bits_table(found)
+    if found.curve:
+        tables["curve"] = words.curve_table(found)
+    return charts, tables | {"sizes": words.size_table(found)}
 
 
 def charts_of(shrink: Shrink) -> dict[str, Spec]:
     found = shrink.findings
     if found is None:
         return {}
-    charts = {"loss": _loss_curves(found, shrink.settings["loss_budget"])} if found.curve else {}
+    budget = shrink.settings["loss_budget"]
+    charts = {"loss": _loss_curves(found, budget)} if found.curve else {}
+    if found.bits:
+        charts["bits"] = _bits_curves(found, budget)
     if "latent_size" in found.sizes[0]:
         return charts | {"latent_size": _latent_sizes(found)}
     full = found.sizes[0]["full_size"]
@@ -143,24 +186,37 @@ def charts_of(shrink: Shrink) -> dict[str, Spec]:
 
 
 def _loss_curves(found: ShrinkFindings, budget: float | None) -> Spec:
-    x = {
-        "field": "cache",
-        "title": "key-value cache kept",
-        "scale": {"domain": [0, 1]},
-        "axis": {"format": ".0%", "values": [0, 0.25, 0.5, 0.75, 1]},
-    }
-    domain = loss_span(found.curve, 0, budget or _LINEAR_BELOW)
-    scale = {"type": "symlog", "constant": _LINEAR_BELOW, "domain": domain}
-    y = {
-        "scale": scale | {"nice": False, "padding": 12},
-        "axis": {"values": [-1, -0.1, -0.01, 0, 0.01, 0.03, 0.1, 0.3, 1, 3, 10], "format": "~g"},
-    }
     drawn = {row["method"] for row in found.curve}
     methods = {m: (label, _COLOURS[m]) for m, label in words.METHODS.items() if m in drawn}
     title, subtitle = "What a smaller cache costs", f"on {found.tokens['curve']:,} tokens"
     # The saved model is drawn last, on top.
     rows = found.curve[::-1]
-    return loss_curves(rows, methods, x=x, y=y, budget=budget, title=title, subtitle=subtitle)
+    axes = _axes(rows, "cache", "key-value cache kept", budget)
+    return loss_curves(rows, methods, **axes, budget=budget, title=title, subtitle=subtitle)
+
+
+def _bits_curves(found: ShrinkFindings, budget: float | None) -> Spec:
+    rows = [row | {"method": row["model"]} for row in found.bits]
+    methods = {"original": ("original", "#4c78a8"), "shrunk": ("shrunk", _COLOURS["saved"])}
+    axes = _axes(rows, "of_16_bit", "bytes, of the original's 16-bit cache", budget)
+    title, subtitle = "A shrink, fewer bits, and both", "from the right: 16, 8 and 4 bits"
+    return loss_curves(rows, methods, **axes, budget=budget, title=title, subtitle=subtitle)
+
+
+def _axes(rows: list[Row], field: str, title: str, budget: float | None) -> dict[str, Spec]:
+    x = {
+        "field": field,
+        "title": title,
+        "scale": {"domain": [0, max(1, *(row[field] for row in rows))]},
+        "axis": {"format": ".0%", "values": [0, 0.25, 0.5, 0.75, 1]},
+    }
+    domain = loss_span(rows, 0, budget or _LINEAR_BELOW)
+    scale = {"type": "symlog", "constant": _LINEAR_BELOW, "domain": domain}
+    y = {
+        "scale": scale | {"nice": False, "padding": 12},
+        "axis": {"values": [-1, -0.1, -0.01, 0, 0.01, 0.03, 0.1, 0.3, 1, 3, 10], "format": "~g"},
+    }
+    return {"x": x, "y": y}
 
 
 def _latent_sizes(found: ShrinkFindings) -> Spec:

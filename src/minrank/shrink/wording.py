@@ -6,7 +6,9 @@ from minrank.errors import counted
 from minrank.pretrained.files import Row
 from minrank.pretrained.results import added_loss, describe_shape, read_as
 from minrank.render.tables import Table, aligned
+from minrank.shrink.choice import advice
 from minrank.shrink.files import Shrink, ShrinkFindings
+from minrank.store.files import DamagedFile
 from minrank.store.out import nearby
 
 METHODS = {
@@ -56,15 +58,25 @@ def _where(row: Row) -> str:
 
 
 def statements(shrink: Shrink, out: str) -> list[str]:
-    """Return the result, the loss beside its baselines, what it saves, and what to run next."""
+    """Return the result, the loss beside its baselines, what it saves, the choice, and what next."""
     if (found := shrink.findings) is None:
         return [UNFINISHED]
     before, after = (own["cache_bytes_per_token"] for own in (found.before, found.after))
-    saving = f"Its cache takes {after:,} bytes a token instead of {before:,}."
+    dtype = shrink.settings["dtype"]
+    saving = f"Its cache takes {after:,} bytes a token instead of {before:,}, in {dtype}."
     step = f"Next: minrank.load_pretrained({out!r}) opens it."
     if shrink.missed_budget:
         step = "Next: add text like that to text=, raise tokens, or give a larger cache."
-    return [headline(shrink), _beside_baselines(found), saving, *_remarks(shrink, found), step]
+    remarks = [*_remarks(shrink, found), *advice(shrink)]
+    return [headline(shrink), _beside_baselines(found), saving, *remarks, step]
+
+
+def model_changed(folder: str, damage: DamagedFile) -> str:
+    return (
+        f"{folder} is no longer the model that was measured: {damage.path.name} differs "
+        f"({damage.reason}). To have that one again, move away what is left of the folder, and run "
+        "the command again with the same out."
+    )
 
 
 def _beside_baselines(found: ShrinkFindings) -> str:
@@ -128,6 +140,23 @@ def loss_table(found: ShrinkFindings) -> Table:
     return table
 
 
+def bits_basis(found: ShrinkFindings) -> str:
+    test = found.losses[0]
+    return f"{test['tokens']:,} test tokens in windows of {test['context']:,}"
+
+
+def bits_label(row: Row) -> str:
+    return f"{row['model']}, {row['bits']} bits"
+
+
+def bits_table(found: ShrinkFindings) -> Table:
+    table: Table = [["model and cache", "bytes a token", "of a 16-bit cache", "nats added"]]
+    for row in found.bits:
+        sizes = f"{row['bytes_per_token']:,}", percent(row["of_16_bit"])
+        table.append([bits_label(row), *sizes, added_loss(row)])
+    return table
+
+
 def curve_table(found: ShrinkFindings) -> Table:
     """The nats that each method adds, a row for each fraction of the cache."""
     methods = [method for method in METHODS if any(row["method"] == method for row in found.curve)]
@@ -186,6 +215,8 @@ def describe_shrink(shrink: Shrink) -> str:
     blocks += [
         f"The saved model:\n{aligned(loss_table(found))}",
         f"{aligned(footprint_table(found))}\n{size_sentence(found)}",
-        "\n".join(statements(shrink, nearby(shrink.folder))),
     ]
-    return "\n\n".join(blocks)
+    if found.bits:
+        heading = f"By bytes, scales included, on {bits_basis(found)}:"
+        blocks.append(f"{heading}\n{aligned(bits_table(found))}")
+    return "\n\n".join([*blocks, "\n".join(statements(shrink, nearby(shrink.folder)))])
