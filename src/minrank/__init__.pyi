@@ -24,6 +24,7 @@ from .models.mixers.rules import Gla as Gla
 from .models.mixers.rules import Kda as Kda
 from .models.mixers.rules import Mamba2 as Mamba2
 from .models.mixers.rules import RetNet as RetNet
+from .models.pretraining import Transformers as Transformers
 from .models.surrogate import Surrogate as Surrogate
 from .prediction.api import Prediction as Prediction
 from .prediction.api import predict as predict

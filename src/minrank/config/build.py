@@ -12,6 +12,7 @@ import torch
 from lightning import Callback
 from torch import Tensor
 
+from minrank.config.catalog import flatten, nest
 from minrank.config.run_settings import (
     Choice,
     RunSettings,
@@ -133,9 +134,10 @@ def model_class(target: object) -> tuple[type[Model], dict[str, list[type[Mixer]
 def build_model(spec: RunSettings, signature: Signature) -> Model:
     """Return the model at its start. It is given the task's signature and nothing else of it."""
     cls, implied = model_class(spec.model.target)
+    arguments = nest(flatten("model", spec.model.name, spec.model.arguments)).get("model", {})
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(spec.seed)
-        return cls(signature=signature, rank=spec.rank, **implied, **spec.model.arguments)
+        return cls(signature=signature, rank=spec.rank, **implied, **arguments)
 
 
 def build_optimizer(spec: RunSettings, weights: Iterable[Tensor]) -> torch.optim.Optimizer:

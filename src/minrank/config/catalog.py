@@ -16,6 +16,8 @@ Settings = dict[str, Any]
 
 LAUNCHER = "hydra/launcher"
 CALLBACKS = "trainer/callbacks"
+CONFIG = "model.config."
+"""What stands before a field of a transformers config."""
 PLUGIN = "hydra.launcher.plugin"
 """In a point whose launcher is a Hydra plugin, the `PluginLauncher` that reaches it."""
 GROUPS = ("model", "task", "optimizer", "trainer", "logger", LAUNCHER)
@@ -69,6 +71,24 @@ def flatten(group: str, name: str, values: Mapping[str, Any]) -> Settings:
     {'hydra/launcher': 'stacked', 'hydra.launcher.workers': 2}
     """
     return {group: name} | {f"{prefix(group)}{key}": value for key, value in values.items()}
+
+
+def with_flat_config(point: Settings) -> Settings:
+    """Give each field of a built-in model's `config` its own key, so that it can be swept or searched.
+
+    >>> with_flat_config({"model._target_": "minrank.Transformers", "model.config": {"a": {"b": 1}}})
+    {'model._target_': 'minrank.Transformers', 'model.config.a.b': 1}
+    """
+    if not str(point.get("model._target_")).startswith("minrank."):
+        return point
+    flat: Settings = {}
+    for key, value in point.items():
+        if f"{key}.".startswith(CONFIG) and isinstance(value, Mapping):
+            parts = {f"{key}.{name}": part for name, part in value.items()}
+            flat |= with_flat_config({"model._target_": point["model._target_"]} | parts)
+        elif f"{key}." != CONFIG or value is not None:
+            flat[key] = value
+    return flat
 
 
 def nest(settings: Settings) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 
 from minrank.config.build import callback_configs, hash_argument, model_class, task_revision
-from minrank.config.catalog import Settings, flatten, section, with_public_names
+from minrank.config.catalog import CONFIG, Settings, flatten, section, with_public_names
 from minrank.config.own_code import code_of, source_hash
 from minrank.config.run_settings import (
     CODE,
@@ -35,7 +35,9 @@ from minrank.constructors import MISSING, parameters
 from minrank.errors import ChangedCode, MinrankError
 from minrank.limits import Count, Positive, Seed, Whole, available_memory
 from minrank.models.base import Model
+from minrank.models.families import read_fields
 from minrank.models.hybrid import Hybrid, find_mixer
+from minrank.models.pretraining import Transformers
 from minrank.tasks.base import Task
 
 Point = Mapping[str, Any]
@@ -140,7 +142,19 @@ def _complete_model(point: Point) -> Choice:
     if issubclass(model, Hybrid):
         for mixer in map(find_mixer, (arguments | implied).get("mixers") or []):
             arguments |= check_arguments(point, "model", mixer, skip=("shape",))
+    if issubclass(model, Transformers):
+        arguments = _with_fields(arguments, point)
     return Choice(**_choice(point, "model"), arguments=arguments)
+
+
+def _with_fields(arguments: Settings, point: Point) -> Settings:
+    """The config of `like` is stored too, so a run follows its contents and loads without it."""
+    if arguments.get("like") and not arguments.get("like_config"):
+        arguments["like_config"] = read_fields(arguments["like"])
+    if arguments.get("config") is None:
+        arguments.pop("config", None)
+    fields = {key: value for key, value in point.items() if key.startswith(CONFIG)}
+    return arguments | section({k: check_value(k, v, Any) for k, v in fields.items()}, "model")
 
 
 def _complete_optimizer(point: Point) -> OptimizerSettings:

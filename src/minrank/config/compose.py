@@ -40,6 +40,7 @@ from minrank.config.catalog import (
     override_key,
     prefix,
     users_configs,
+    with_flat_config,
 )
 from minrank.config.jobs import Composed, Job, PluginLauncher
 from minrank.config.loader import ConfigLoader
@@ -123,7 +124,9 @@ class Composer:
                 swept = [o for o in self.read(self.first.swept) if o.key_or_group not in given]
                 bases[lines] = self._grid([*choosing, *swept], multirun)
             for base in bases[lines]:
-                points.append(point := _with_python_values(dict(base.point), chosen))
+                points.append(
+                    point := with_flat_config(_with_python_values(dict(base.point), chosen))
+                )
                 if PLUGIN in point:
                     own = [f"{k}={as_text(v)}" for k, v in chosen.items() if k not in _CHOICES]
                     jobs.append(Job([*base.overrides, *own], len(jobs), point))
@@ -183,6 +186,7 @@ class Composer:
         job = Job(lines, number, point)
         if self.interpolate:
             self._resolve(job, composed)
+        job = Job(lines, number, point := with_flat_config(point))
         is_basic = composed.has_basic_launcher and not (self.has_hydra_jobs and self.sweeping)
         if composed.has_plugin_launcher and not is_basic:
             point[PLUGIN] = self.plugin

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast, get_args
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from minrank.config.catalog import Settings, known_keys, prefix, section
+from minrank.config.catalog import CONFIG, Settings, known_keys, prefix, section
 from minrank.config.run_settings import CODE, SHA
 from minrank.constructors import MISSING, parameters, resolve
 from minrank.errors import MinrankError, did_you_mean, first_line
@@ -100,7 +100,7 @@ def refuse_unknown_keys(points: Iterable[Settings], allowed: Collection[str] = (
     for key in keys:
         if key in known_keys() or key in allowed or key.endswith(("._target_", SHA, CODE)):
             continue
-        if key.partition(".")[0] not in open_groups:
+        if key.partition(".")[0] not in open_groups and not key.startswith(CONFIG):
             raise unread_key(key, "", ())
 
 
@@ -112,7 +112,7 @@ def _is_users(point: Settings, group: str) -> bool:
 
 def unread_key(key: str, reader: str, read: Collection[str]) -> MinrankError:
     known = known_keys()
-    if key in known:
+    if key in known or key.startswith(CONFIG):
         return MinrankError(f"{key} is not read by {reader}. Remove it.")
     hint = did_you_mean(key, known | {k for k in read if not k.endswith("._target_")})
     return MinrankError(f"Unknown key {key}.{hint} `minrank train --help` lists the keys.")

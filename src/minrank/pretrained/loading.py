@@ -13,12 +13,10 @@ import torch
 
 from minrank.errors import OUR_BUG, MinrankError, counted, first_line
 from minrank.limits import available_memory, require_memory
+from minrank.models.families import quietly, transformers
 from minrank.pretrained.files import Dtype
 from minrank.pretrained.model import LoadedModel, architecture_of
 
-# Before it, GPT-2 does not hand its scale to an attention that replaces its own.
-_OLDEST = (5, 4)
-_INSTALL = "Install it with: pip install 'minrank[audit]' (in a checkout: pip install '.[audit]')"
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _NESTED = ["*/*"]
@@ -59,34 +57,6 @@ def load(
         notes = _read_generation_config(model, folder)
         loaded = replace(LoadedModel.of(model.to(place), checkpoint), notes=notes)
         return loaded, _tokenizer(checkpoint, folder)
-
-
-def transformers() -> Any:
-    """Return the library, which is optional and slow to import."""
-    try:
-        import transformers as library
-    except ImportError as error:
-        raise MinrankError(f"This needs Hugging Face transformers. {_INSTALL}") from error
-    if tuple(map(int, library.__version__.split(".")[:2])) < _OLDEST:
-        raise MinrankError(
-            f"This needs transformers 5.4 or later, not {library.__version__}. {_INSTALL}"
-        )
-    return library
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Hide the library's advice. What matters of it is checked here, and raised."""
-    logging = transformers().logging
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity(logging.CRITICAL)
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if bars:
-            logging.enable_progress_bar()
 
 
 @contextmanager

@@ -4,6 +4,8 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import lightning
@@ -13,9 +15,10 @@ import torch
 from minrank.config.build import build_model, build_task
 from minrank.config.catalog import Settings
 from minrank.config.run_settings import RunSettings
-from minrank.errors import MinrankError, WriteError, first_line
+from minrank.errors import MinrankError, WriteError, first_line, naming
 from minrank.models.backbone import Backbone
 from minrank.models.base import Model, as_plain, predict
+from minrank.models.pretraining import Transformers
 from minrank.signature import EQUIVARIANT, Split
 from minrank.store.checkpoint import read_checkpoint, write_checkpoint
 from minrank.store.files import DamagedFile, remove_half_written
@@ -25,6 +28,7 @@ from minrank.store.provenance import provenance
 from minrank.store.run import History, Run, Status
 from minrank.store.sharing import with_file_names, without_folders
 from minrank.tasks.base import BatchOrder, take
+from minrank.tasks.text import Text
 from minrank.training.evaluation import (
     Measured,
     measure,
@@ -330,6 +334,8 @@ class RunState:
         if status == "ok":
             with self._measuring() as model:
                 spectrum = model.spectrum()
+                if isinstance(model, Transformers):
+                    self._export(model)
         store_result(
             self.spec,
             self.out,
@@ -353,6 +359,15 @@ class RunState:
             sees_order=EQUIVARIANT not in self.model.traits.classes,
         )
         self.done = True
+
+    def _export(self, model: Transformers) -> None:
+        """A folder that is there already may hold a user's work, so it stays."""
+        folder = self.folder.path / "hf"
+        tokenizer = self.task.tokenizer if isinstance(self.task, Text) else None
+        if not folder.exists():
+            with naming(folder), TemporaryDirectory(prefix=".", dir=self.folder.path) as place:
+                model.save_pretrained(Path(place, "hf"), tokenizer)
+                Path(place, "hf").rename(folder)
 
     def _built(self) -> Settings:
         """Return the value of each key that may be left null."""
