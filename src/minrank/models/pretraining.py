@@ -1,5 +1,6 @@
 """A language model of Hugging Face transformers, to train from scratch and to ship as it is."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -156,6 +157,8 @@ class Transformers(Model):
                     setattr(config, f"{role}_id", tokenizer.id_of(role))
         with families.quietly():
             self.network.save_pretrained(folder)
+        for weights in folder.glob("*.safetensors"):  # They are written for their owner alone.
+            shutil.copymode(folder / "config.json", weights)
         if tokenizer:
             tokenizer.save(folder)
         if not self.attends:

@@ -8,6 +8,7 @@ from minrank.errors import MinrankError, UnsupportedRank
 from minrank.launch.plan import meta_model
 from minrank.models.backbone import Backbone
 from minrank.models.base import Model
+from minrank.models.pretraining import Transformers
 from minrank.search.study import Changes
 from minrank.tasks.base import Task
 
@@ -47,6 +48,8 @@ class Sizes:
         model = self.smallest_model
         # A reference is trained many times, and so must be affordable.
         usual = _LARGEST_REFERENCE if self.task.criterion.target is None else _LARGEST_RANK
+        if self.key == "rank" and isinstance(model, Transformers) and model.usual_rank:
+            return max(model.usual_rank, least)
         if self.key == "rank":
             full_rank = (self._model(model.rank, changes) or model).full_rank
             return full_rank or max(usual, 2 * least)

@@ -11,6 +11,7 @@ from minrank.config.complete import Hashes, complete
 from minrank.config.run_settings import RunSettings
 from minrank.errors import MinrankError, did_you_mean
 from minrank.models.backbone import Backbone
+from minrank.models.pretraining import Transformers
 from minrank.prediction.api import predict_task
 from minrank.search.bracket import Bracket
 from minrank.search.descent import bracket_rounds, descend, make_safe, next_size_from_scratch
@@ -180,7 +181,7 @@ class SearchState:
             study=self.study,
             reference=reference,
             truncates=self.method == "descent",
-            has_control=isinstance(self.model, Backbone)
+            has_control=isinstance(self.model, Backbone | Transformers)
             and self.spec.flat.get("model.attention", False) is None,
             most_runs=self.search.max_runs,
         )

@@ -184,11 +184,11 @@ class Text(Task):
         notes = [*corpus.notes, *(test.notes if test else ())][:_FEWEST_BLOCKS]
         if not self._is_short or len(self._files[0]) > 1:
             training, testing = (_named(files) for files in self._files)
-            tested = self.splits[1]["y"].numel()
+            tested = len(self.splits[1]["y"]) * (self.seq_len + 1)
             source = f"the {len(test.ids):,} of {testing}" if test else "them"
             notes.append(
                 f"task=text: {len(corpus.ids):,} tokens from {training or self.corpus}, in a "
-                f"vocabulary of {corpus.vocab_size:,}. The test set scores {tested:,} of {source}."
+                f"vocabulary of {corpus.vocab_size:,}. The test set is {tested:,} of {source}."
             )
         if self.path and (unused := sorted(_files_of(self.path).keys() - {*chain(*self._files)})):
             notes.append(
