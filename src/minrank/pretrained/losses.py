@@ -28,7 +28,7 @@ _LEAST_UNSEEN = 2.0
 # Scored at once. A second copy of all the logits would be the audit's largest array.
 _POSITIONS = 16
 # The loss in nats, and the logits relative to their spread. Half precision rounds this much itself.
-_TOLERANCE = {torch.float64: 1e-3, torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
+ROUNDING = {torch.float64: 1e-3, torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
 # Between unit vectors. A wrong split gives about 1.4.
 _DIRECTION_TOLERANCE = 0.1
 
@@ -160,7 +160,7 @@ def check_unchanged(
     own = loaded.model(batch.inputs, labels=batch.labels, use_cache=False)
     expected = own.logits.float()
     found = {"loss_difference": 0.0, "logit_difference": 0.0}
-    tolerance = _TOLERANCE[loaded.model.dtype]
+    tolerance = ROUNDING[loaded.model.dtype]
     for change in changes:
         with change:
             logits = loaded.model(batch.inputs, use_cache=False).logits
