@@ -1,4 +1,4 @@
-"""Verdicts as charts: the metric by rank, the rank needed by a task's size, and the frontier."""
+"""Verdicts as charts: the metric by rank, the rank needed by a swept number, and the frontier."""
 
 import math
 from collections import defaultdict
@@ -124,7 +124,7 @@ def rank_curve(verdicts: Sequence[Verdict], names: Sequence[str] = ()) -> Spec:
 
 
 def needed_curve(verdicts: Sequence[Verdict], key: str) -> Spec:
-    """The rank needed against a size such as seq_len, by each way of knowing it."""
+    """The rank needed against a swept number, such as seq_len or a width, by each way of knowing it."""
     points: list[dict[str, Any]] = [
         point
         | {"x": verdict.settings[key], "series": f"{how} {other_settings(verdict, key)}".strip()}
@@ -157,6 +157,10 @@ def needed_curve(verdicts: Sequence[Verdict], key: str) -> Spec:
         layers.append(alt.Chart(alt.InlineData(room)).mark_point(opacity=0).encode(y="y:Q"))
     subtitle = "bars: the plausible range" if any(p["low"] < p["y"] for p in points) else ""
     return finish(layers, f"{noun.capitalize()} needed against {key}", subtitle, points)
+
+
+def has_needed(verdict: Verdict) -> bool:
+    return bool(_needed(verdict))
 
 
 def _needed(verdict: Verdict) -> dict[str, dict[str, Any]]:

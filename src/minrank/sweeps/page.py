@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from minrank.config.run_settings import TASK_SIZES
@@ -14,6 +14,7 @@ from minrank.render.rank_charts import (
     by_metric,
     drawable,
     frontier_chart,
+    has_needed,
     heat_map,
     needed_curve,
     other_settings,
@@ -177,14 +178,28 @@ class SweepPage:
         title = "Unfinished runs" + (f", {len(first)} of {len(begun)}" if first != begun else "")
         return {"unfinished_runs": partial(overlay, first, "loss", title)} if begun else {}
 
+    def _placed_by(self, key: str) -> list[Verdict]:
+        """Return the verdicts in which a swept key is a number. A null counts as what was built."""
+        placed = []
+        for own in (own for own in self.sections if key in own.verdict.settings):
+            value = own.verdict.settings[key]
+            if value is None and own.runs:
+                value = (own.runs[0].built or {}).get(key)
+            if type(value) in (int, float):
+                placed.append(replace(own.verdict, settings=own.verdict.settings | {key: value}))
+        return placed if any(map(has_needed, placed)) and not key.endswith("seed") else []
+
     def _overview_charts(self) -> Charts:
         """The charts that span verdicts."""
         if len(self.sweep.verdicts) < 2:
             return {}
         charts: Charts = {}
         verdicts = [own.verdict for own in self.sections]
-        for key in (key for key in TASK_SIZES if key in self.sweep._labels.swept and verdicts):
-            charts[f"rank_needed_by_{key}"] = partial(needed_curve, verdicts, key)
+        for key in self.sweep._labels.swept:
+            if placed := self._placed_by(key):
+                name = f"rank_needed_by_{key.replace('.', '_')}"
+                charts[name] = partial(needed_curve, placed, key)
+        for key in (key for key in TASK_SIZES if key in self.sweep._labels.swept):
             alike = defaultdict(list)
             for own in self.sections:
                 if own.verdict.settings.get(key) is not None and drawable(own.verdict):

@@ -80,7 +80,10 @@ def explained(evidence: Evidence, loss: float) -> says.Explained | None:
     constant = _constant_metric(evidence, "test")
     if evidence.criterion["maximize"] or not constant or constant < 0:
         return None
-    return says.Explained(fraction=1 - loss / constant, of_variance=evidence.by_variance)
+    is_text = evidence.runs[0].settings.get("task._target_") == "minrank.Text"
+    return says.Explained(
+        fraction=1 - loss / constant, of_variance=evidence.by_variance, of_text=is_text
+    )
 
 
 def without_attention(evidence: Evidence) -> says.WithoutAttention | None:

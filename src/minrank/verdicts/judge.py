@@ -252,6 +252,7 @@ def _other_facts(verdict: Verdict, evidence: Evidence) -> Iterator[says.Statemen
         yield says.Predicted(size=verdict.predicted_rank)
     if verdict.checkpoint:
         yield says.Checkpoint(path=verdict.checkpoint)
+        yield from _on_text(verdict.checkpoint, [*evidence.runs, *evidence.controls])
     if search := evidence.search:
         yield from _from_scratch(verdict, evidence.runs)
         if search.stopped:
@@ -260,6 +261,18 @@ def _other_facts(verdict: Verdict, evidence: Evidence) -> Iterator[says.Statemen
         tuned = {key: built.get(key) if own is None else own for key, own in search.tuned.items()}
         if tuned:
             yield says.TunedReference(values=tuned)
+
+
+def _on_text(checkpoint: str, runs: Sequence[Run]) -> Iterator[says.CheckpointOnText]:
+    for run in (run for run in runs if run.run_id in checkpoint and run.loss is not None):
+        bits = run.metrics.get("bits_per_byte")
+        is_stock = run.settings.get("model._target_") == "minrank.Transformers"
+        if bits or is_stock:
+            yield says.CheckpointOnText(
+                loss=run.metrics["loss"],
+                bits_per_byte=bits,
+                stock_folder=f"{checkpoint.rpartition('/')[0]}/hf" if is_stock else None,
+            )
 
 
 def _from_scratch(verdict: Verdict, runs: Sequence[Run]) -> Iterator[says.FromScratch]:

@@ -16,6 +16,8 @@ class Explained:
 
     fraction: float
     of_variance: bool
+    of_text: bool = False
+    """No model can remove most of a text's loss."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -304,6 +306,16 @@ class MoreGroups(Statement):
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint(Statement):
     path: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointOnText(Statement):
+    """The test loss of that one model."""
+
+    loss: float
+    bits_per_byte: float | None
+    stock_folder: str | None
+    """Where transformers can load it."""
 
 
 ORDER = Statement.__subclasses__()

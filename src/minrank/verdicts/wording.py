@@ -174,6 +174,10 @@ def write(statement: says.Statement, size_key: str, metric: str) -> Line:
             )
         case says.Checkpoint(path=path):
             return Line("Checkpoint:", path)
+        case says.CheckpointOnText(loss=loss, bits_per_byte=bits, stock_folder=folder):
+            text = f"Its test loss is {loss:.4f} nats per token"
+            text += f", or {bits:.4f} bits per byte." if bits else "."
+            return Line("", text + f" transformers loads it from {folder}" * bool(folder))
     raise TypeError(f"{type(statement).__name__} has no wording")
 
 
@@ -258,7 +262,8 @@ def _score(s: says.Score, noun: str, metric: str) -> str:
         text += f", with 95% confidence over {counted(reference.seeds, 'seed')} and {test_set}"
     if explained := reference.explained:
         text += f". It explains {explained.fraction:.1%} of {_whole(explained)}"
-        text += ", so the model may not suit the data" * (explained.fraction < _DOUBTFUL_FRACTION)
+        if explained.fraction < _DOUBTFUL_FRACTION and not explained.of_text:
+            text += ", so the model may not suit the data"
     return f"{text}."
 
 
