@@ -1,9 +1,9 @@
 # Your own data: arrays X and Y, or a table
 _target_: minrank.FileTask
-path: ???  # a .npz, .safetensors, .pt, CSV, JSON Lines or Parquet file, or a folder of .npy files
+path: ???  # a .npz, .safetensors, .pt, CSV, JSON Lines or Parquet file, a folder of .npy files or of shards, or a pattern
 target_loss: null  # the held-out loss that counts as solved: squared error in Y's units, or nats
 target_accuracy: null  # or, for labels, the held-out accuracy that does
-tolerance: null  # with no target, how far a rank may trail the best: 1e-3 of Y's variance, or 0.02 nat
+tolerance: null  # with no target, how far a rank may trail the best: 1e-3 of Y's variance, 0.02 nat, or 0.02 of a linear forecast's error
 metric: null  # judge by accuracy, f1 (macro), auroc, mae, or a function's import path, and not by the loss
 target_metric: null  # the value of that metric which counts as solved; without one, tolerance is in its units
 higher_is_better: null  # for a function; null tries it on right and wrong predictions
@@ -22,3 +22,8 @@ split_column: null  # says train, validation or test
 group_column: null  # sequences that share its value, such as a subject, stay on one side of each split
 encoding: null  # of a table of text, such as cp1251; null detects it
 inputs: null  # a lone input column holds tokens or vectors; null takes text and whole numbers as tokens
+text_column: null  # a column of sentences; null finds it. seq_len is the most tokens that each keeps
+tokenizer: null  # for sentences: bytes, bpe, a folder or a hub name; null is a bpe of the training set
+vocab_size: null  # the most tokens of a bpe; null is 8192
+horizon: null  # forecast this many steps of target_columns from the last seq_len rows
+max_gap: null  # in a forecast, how many steps apart two rows of a window may be; null is 1

@@ -14,7 +14,7 @@ from minrank.errors import MinrankError
 Split = dict[str, Tensor]
 """Inputs `x`, targets `y` and anything else that a task needs, with a row for each sequence.
 
-For regression, a boolean `scored` marks the positions that count.
+For regression, a boolean `scored` marks the positions that count, or in a forecast the numbers.
 """
 
 IGNORED = -100
@@ -49,6 +49,14 @@ class Signature:
     """Whether the data may be offset, so that a model needs biases."""
     test_seq_len: int | None = None
     """The length of the sequences that are judged on, if they are not of `seq_len`."""
+    sentences: bool = False
+    """Whether the tokens are pieces of words, most of them rare."""
+    horizon: int | None = None
+    """In a forecast, the steps to predict. The output has each step's `target_columns` in turn."""
+    target_columns: tuple[int, ...] = ()
+    """In a forecast, the input columns whose future is asked for."""
+    drift: tuple[float, ...] = ()
+    """In a forecast, how far each input column strays within a window, or 0 if its level is steady."""
 
     def require_no_longer(self, what: str, fix: str) -> None:
         """Refuse longer held-out sequences, for a part of a model that is built for one length."""

@@ -266,8 +266,13 @@ def test_numbers_with_gaps_are_never_classes(gap, form):
     rows = labelled([0])
     for i, row in enumerate(rows):
         row["label"] = gap if i % 3 else form.format(1.37 * i)
-    with pytest.raises(MinrankError, match=re.escape(f"row 3 of column label holds {gap!r}")):
-        FileTask(path=saved_as("csv", rows)).describe()
+    task = FileTask(path=saved_as("csv", rows))
+    if gap == "not measured":
+        with pytest.raises(MinrankError, match=f"row 3 of column label holds {gap!r}"):
+            task.describe()
+    else:
+        assert task.units.label_names is None
+        assert "80 targets are missing" in task.describe()
     np.savez("data.npz", X=X, Y=np.reshape([row["label"] for row in rows], (40, 3)))
     with pytest.raises(MinrankError, match=re.escape(f"{gap!r} among numbers, at [0, 1]")):
         FileTask(path="data.npz").describe()

@@ -112,10 +112,8 @@ def test_rare_events_are_labels_for_each_position():
 
 WHOLE = re.sub(r"\.\d+", "", CLEAN).replace(",", ";")
 BAD = [
-    ("Title\n\n" + with_cell(7, 2, ""), "row 9 of column load is empty"),
-    (with_cell(5, 3, " "), "row 5 of column label is empty"),
-    (with_cell(4, 1, "#DIV/0!"), "row 4 of column speed holds '#DIV/0!'"),
-    (with_cell(4, 1, "NaN"), "row 4 of column speed holds 'NaN'"),
+    ("Title\n\n" + with_cell(7, 2, "high"), "row 9 of column load holds 'high'"),
+    (with_cell(4, 1, "-inf"), "row 4 of column speed holds '-inf'"),
     (with_cell(4, 0, "n/a"), "row 4 of column sequence holds 'n/a'"),
     (with_cell(6, 3, "Sit"), "row 6 of column label differs from row 5"),
     (with_cell(30, 3, "sit,4"), "row 30 has a cell in a column with no name"),

@@ -16,7 +16,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from minrank.data.files import SAVE_ARRAYS, format_of, parsing, reading, require_room
+from minrank.data.files import SAVE_ARRAYS, TABLES, format_of, parsing, reading, require_room
 from minrank.data.spelling import composed, is_inexact
 from minrank.errors import MinrankError, counted
 from minrank.limits import available_memory, require_memory
@@ -54,6 +54,8 @@ class NamedArrays:
     """A word for each way in which earlier releases misread this file. They enter a run's id."""
     validation_source: str = ""
     """Which sequences the user gave for validation, in the file's own names: "from x_valid"."""
+    has_gaps: bool = False
+    """Whether NaN stands for a missing value, as in a table. In a file of arrays it is refused."""
 
 
 def listed(names: Collection[Any]) -> str:
@@ -71,7 +73,7 @@ def listed(names: Collection[Any]) -> str:
 def read_arrays(path: Path, required: Collection[str], optional: Collection[str]) -> NamedArrays:
     """Return the named arrays in their own number types. Names match in any case."""
     kind = format_of(path)
-    if kind in ("parquet", "text"):
+    if kind in TABLES:
         raise MinrankError(f"{path} is not a .npz, .safetensors or .pt file. {SAVE_ARRAYS}")
     with reading(path):
         if kind == "folder":

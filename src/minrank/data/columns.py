@@ -9,7 +9,15 @@ import numpy as np
 from minrank.data.arrays import NamedArrays, padded, padded_lengths
 from minrank.data.files import MAP_INSTEAD
 from minrank.data.layout import Targets
-from minrank.data.roles import ColumnKeys, Inputs, Roles, assign_roles, describe_roles, plain_name
+from minrank.data.roles import (
+    ColumnKeys,
+    Inputs,
+    Roles,
+    Unclear,
+    assign_roles,
+    describe_roles,
+    plain_name,
+)
 from minrank.data.spelling import LARGEST_EXACT, first_gap
 from minrank.data.table import Column, FileTable
 from minrank.errors import MinrankError, counted
@@ -46,9 +54,8 @@ def table_arrays(
 ) -> NamedArrays:
     """Return the arrays that a file of the same data would hold."""
     roles = assign_roles(table, keys, next_token)
-    reading_bytes = _BYTES_TO_READ_A_VALUE * sum(map(table.count_values, table.columns))
-    require_memory(reading_bytes, available_memory(), f"Reading {table.path}", MAP_INSTEAD)
-    suffixes, notes = _suffixes(table, roles.split), describe_roles(table, roles)
+    reading_bytes = require_room_to_read(table)
+    suffixes, notes = split_suffixes(table, roles.split), describe_roles(table, roles)
     if roles.sequence:
         sequences = _by_position(table, roles.sequence, roles.position, suffixes)
         if not roles.position and (np.diff(sequences.order) != 1).any():
@@ -64,15 +71,20 @@ def table_arrays(
     by_position = {plain_name(column.name): table.values(column) for column in roles.masks}
     by_position["X"] = _inputs(table, roles, keys.inputs, list(by_position.values()))
     by_position = {name: values[sequences.order] for name, values in by_position.items()}
+    notes += describe_gaps(by_position["X"], "input", "filled with the training mean and marked")
     by_sequence: dict[str, np.ndarray] = {}
+    kept = np.ones(len(sequences.lengths), bool)
     if roles.targets:
         y, per_sequence = _targets(table, roles, sequences, targets, per_sequence)
+        notes += describe_gaps(missing := missing_targets(y), "target", "not scored")
+        kept = ~missing if per_sequence else kept
+        y = np.where(y == "", str(IGNORED), y) if y.dtype.kind == "U" else y
         (by_sequence if per_sequence else by_position)["Y"] = y
     if roles.group:
         by_sequence["groups"] = _groups(table, roles, roles.group, sequences)
     if np.ptp(sequences.lengths):
         by_position.setdefault("attention_mask", np.ones(sequences.lengths.sum(), bool))
-    arrays = _sets(table, by_position, by_sequence, sequences, suffixes)
+    arrays = _sets(table, by_position, by_sequence, sequences, suffixes, kept)
     sources = {name: own for name, own in (("X", roles.inputs), ("Y", roles.targets)) if own}
     numeric = [c for name, own in sources.items() if arrays[name].dtype.kind != "U" for c in own]
     table.check_decimal_marks(numeric)
@@ -87,15 +99,42 @@ def table_arrays(
     others = (roles.sequence, roles.position, roles.group)
     if any(table.is_numbers_with_underscores(column) for column in read if column not in others):
         table.revisions.add("labels")
-    source = ""
-    if roles.split and "_val" in suffixes:
-        words = np.unique(np.char.strip(table.texts(roles.split)[suffixes == "_val"]))
-        source = f"whose {roles.split.name} is {' or '.join(words)}"
     notes, revisions = table.notes + notes, sorted(table.revisions)
-    return NamedArrays(arrays, notes, per_sequence, columns, reading_bytes, revisions, source)
+    source = validation_source(table, roles.split, suffixes)
+    return NamedArrays(
+        arrays, notes, per_sequence, columns, reading_bytes, revisions, source, has_gaps=True
+    )
 
 
-def _suffixes(table: FileTable, split: Column | None) -> np.ndarray:
+def require_room_to_read(table: FileTable) -> int:
+    """Return the bytes that it takes."""
+    reading_bytes = _BYTES_TO_READ_A_VALUE * sum(map(table.count_values, table.columns))
+    require_memory(reading_bytes, available_memory(), f"Reading {table.path}", MAP_INSTEAD)
+    return reading_bytes
+
+
+def describe_gaps(values: np.ndarray, noun: str, fate: str) -> list[str]:
+    """`values` are true or NaN where one is missing."""
+    gaps = np.isnan(values) if values.dtype.kind == "f" else values
+    count = int(gaps.sum()) if gaps.dtype == bool else 0
+    verb = "is missing, and is" if count == 1 else "are missing, and are"
+    return [f"{counted(count, noun)} {verb} {fate}."] if count else []
+
+
+def missing_targets(y: np.ndarray) -> np.ndarray:
+    """Return which rows lack their label, or any of their numbers."""
+    gaps = y == "" if y.dtype.kind == "U" else np.isnan(y)
+    return np.asarray(gaps.reshape(len(y), -1).any(1))
+
+
+def validation_source(table: FileTable, split: Column | None, suffixes: np.ndarray) -> str:
+    if split is None or "_val" not in suffixes:
+        return ""
+    words = np.unique(np.char.strip(table.texts(split)[suffixes == "_val"]))
+    return f"whose {split.name} is {' or '.join(words)}"
+
+
+def split_suffixes(table: FileTable, split: Column | None) -> np.ndarray:
     """Return how the names of the arrays end that each row goes into."""
     if split is None:
         return np.full(len(table.row_numbers), "")
@@ -114,7 +153,7 @@ def _by_position(
     names = table.texts(sequence)
     _, first, ids = np.unique(np.char.add(names, suffixes), return_index=True, return_inverse=True)
     if len(first) == len(ids):
-        raise MinrankError(
+        raise Unclear(
             f"No two rows of {table.path} have the same {sequence.name}, so every sequence would "
             "have one position. Give a row for each position, and set task.sequence_column."
         )
@@ -182,15 +221,17 @@ def _require_lengths(table: FileTable, column: Column, lengths: np.ndarray, whos
 def _lone_column(
     table: FileTable, column: Column, names: _AreNames, fix: str, targets: bool
 ) -> np.ndarray:
-    """Return labels or tokens as text, unless numbers tell them apart as well."""
+    """Return labels or tokens as text, unless numbers tell them apart as well.
+
+    A missing number is NaN, and a missing label is empty.
+    """
     if not table.is_number(column).all():
         # Among words, a few numbers are words too. Among numbers, a word is a mistake.
-        if names == "said" or (
-            table.numeric_fraction(column) <= 0.5
-            and first_gap(table.texts(column), targets=targets) is None
-        ):
-            return table.texts(column)
-        return table.values(column, fix=fix)
+        if names == "said" or table.numeric_fraction(column) <= 0.5:
+            cells = np.array(table.strings(column))
+            if names == "said" or first_gap(cells, targets=targets) is None:
+                return cells if targets and "" in cells else table.texts(column)
+        return table.values(column, fix=fix, gaps=True)
     numbers = table.values(column)
     whole = (numbers == numbers.round()).all()
     # 1.0 is only how some programs write 1, but 01 beside 1 is a code.
@@ -224,7 +265,7 @@ def _values(
         if names != "no" and len(columns) == 1 and column.depth == depth:
             own = _lone_column(table, column, names, fix, targets)
         else:
-            own = table.values(column, fix=fix)
+            own = table.values(column, fix=fix, gaps=True)
         if column.depth == 1 and depth == 0:
             lengths = table.lengths(column)
             _require_lengths(table, column, np.full_like(lengths, lengths[0]), "the first row")
@@ -249,7 +290,10 @@ def _inputs(table: FileTable, roles: Roles, kind: Inputs, masks: list[np.ndarray
     if x.ndim > 1 or kind == "tokens" or x.dtype.kind == "U":
         return x
     read = x[np.all(masks, axis=0)] if masks else x  # Padding may be -1.
+    read = read[~np.isnan(read)]
     ids = (read == read.round()).all() and (read >= 0).all()
+    if ids and kind is None:  # A token has no mean to stand in for it.
+        table.values(roles.inputs[0], fix="set task.inputs=vectors if these are measurements")
     return x if ids and kind is None else x[:, None]
 
 
@@ -262,12 +306,11 @@ def _targets(
 ) -> tuple[np.ndarray, bool]:
     """Return the targets, and whether there is one for each sequence."""
     first, lengths = roles.targets[0], sequences.lengths
-    names: _AreNames = "maybe" if targets == "auto" else "said" if targets == "labels" else "no"
-    fix = "set task.targets=labels if these are classes" if len(roles.targets) == 1 else ""
     if roles.sequence:
-        y = _values(table, roles.targets, 0, names, fix, targets=True)
-        if per_sequence is not False and _is_repeated(table, roles, y, sequences, per_sequence):
-            return y[sequences.first_rows], True
+        y = target_values(table, roles.targets, targets)
+        whole = _filled_within_sequences(y, sequences)
+        if per_sequence is not False and _is_repeated(table, roles, whole, sequences, per_sequence):
+            return whole[sequences.first_rows], True
         return y[sequences.order], False
     if per_sequence is None and first.depth == 1:
         own = table.lengths(first)
@@ -278,10 +321,33 @@ def _targets(
                 f"Column {first.name} of {table.path} has one target for each sequence, "
                 "and task.per_sequence is false. Remove that key."
             )
-        return _values(table, roles.targets, 0, names, fix, targets=True), True
+        return target_values(table, roles.targets, targets), True
     for column in roles.targets:
         _require_lengths(table, column, lengths, roles.inputs[0].name)
-    return _values(table, roles.targets, 1, names, fix, targets=True), False
+    return target_values(table, roles.targets, targets, depth=1), False
+
+
+def target_values(
+    table: FileTable, columns: list[Column], targets: Targets, depth: int = 0
+) -> np.ndarray:
+    names: _AreNames = "maybe" if targets == "auto" else "said" if targets == "labels" else "no"
+    fix = "set task.targets=labels if these are classes" if len(columns) == 1 else ""
+    y = _values(table, columns, depth, names, fix, targets=True)
+    if missing_targets(y).all():
+        raise MinrankError(f"No row of {table.path} has a target. Check task.target_columns.")
+    return y
+
+
+def _filled_within_sequences(y: np.ndarray, sequences: _RowOrder) -> np.ndarray:
+    """A sequence's one target may be written in only some of its rows."""
+    missing, lengths = missing_targets(y)[sequences.order], sequences.lengths
+    if not missing.any():
+        return y
+    places = np.where(missing, -1, np.arange(len(y)))
+    known = np.maximum.reduceat(places, lengths.cumsum() - lengths).repeat(lengths)
+    gaps, filled = missing & (known >= 0), y.copy()
+    filled[sequences.order[gaps]] = y[sequences.order[known[gaps]]]
+    return filled
 
 
 def _is_repeated(
@@ -290,6 +356,7 @@ def _is_repeated(
     """Whether all rows of each sequence have the same target. A few exceptions are refused."""
     lengths, firsts = sequences.lengths, y[sequences.first_rows]
     changes = (y[sequences.order] != firsts.repeat(lengths, axis=0)).reshape(len(y), -1).any(1)
+    changes &= ~missing_targets(y)[sequences.order]
     if not changes.any():
         return True
     steady = ~np.logical_or.reduceat(changes, lengths.cumsum() - lengths)
@@ -310,18 +377,24 @@ def _is_repeated(
     return False
 
 
+def set_members(table: FileTable, suffixes: np.ndarray, kept: np.ndarray) -> dict[str, np.ndarray]:
+    """Return which sequences each set has."""
+    if "" not in suffixes[kept]:
+        raise MinrankError(f"No row of {table.path} has the split train. Mark some rows so.")
+    return {suffix: kept & (suffixes == suffix) for suffix in np.unique(suffixes[kept]).tolist()}
+
+
 def _sets(
     table: FileTable,
     by_position: dict[str, np.ndarray],
     by_sequence: dict[str, np.ndarray],
     sequences: _RowOrder,
     suffixes: np.ndarray,
+    kept: np.ndarray,
 ) -> dict[str, np.ndarray]:
-    """Return the arrays of each set, with a row for each sequence."""
-    lengths, suffixes = sequences.lengths, suffixes[sequences.first_rows]
-    if "" not in suffixes:
-        raise MinrankError(f"No row of {table.path} has the split train. Mark some rows so.")
-    chosen = {suffix: suffixes == suffix for suffix in np.unique(suffixes).tolist()}
+    """Return the arrays of each set, with a row for each sequence that is `kept`."""
+    lengths = sequences.lengths
+    chosen = set_members(table, suffixes[sequences.first_rows], kept)
     arrays = {}
     for suffix, length in padded_lengths({s: lengths[own] for s, own in chosen.items()}).items():
         own = chosen[suffix]

@@ -13,6 +13,7 @@ from typing import IO, Literal, cast
 
 import chardet
 
+from minrank.data.shards import shards_of
 from minrank.errors import OUR_BUG, MinrankError, first_line
 from minrank.limits import available_memory, require_memory
 
@@ -21,7 +22,8 @@ _UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "
 _CODE_PAGES = ["cp1252", "cp1250", "cp1251", "gb18030", "cp932", "cp949"]
 _BLOCK = 2**20
 
-Format = Literal["folder", "npz", "safetensors", "pt", "parquet", "text"]
+Format = Literal["folder", "npz", "safetensors", "pt", "parquet", "text", "shards"]
+TABLES = ("parquet", "text", "shards")
 SAVE_ARRAYS = 'Save the arrays with numpy.savez("data.npz", X=X, Y=Y).'
 MAP_INSTEAD = (
     "Save the arrays as X.npy and Y.npy in a folder, which is not loaded, and give that folder."
@@ -85,6 +87,9 @@ def require_room(path: Path) -> None:
 
 def format_of(path: Path) -> Format:
     """Tell the format from the contents, since numpy and people both change file endings."""
+    with reading(path):
+        if shards_of(path):
+            return "shards"
     if path.is_dir():
         return "folder"
     with reading(path), path.open("rb") as file:

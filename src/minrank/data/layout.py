@@ -25,6 +25,8 @@ from minrank.data.arrays import (
 )
 from minrank.data.groups import Groups, describe_groups, find_groups, require_groups, without_leaks
 from minrank.data.spelling import LARGEST_EXACT, first_gap, is_inexact
+from minrank.data.tokenizer import Tokenizer
+from minrank.data.units import Units
 from minrank.data.windows import SequenceRows, first_equal
 from minrank.errors import MinrankError, counted
 from minrank.signature import IGNORED, Signature
@@ -53,6 +55,8 @@ class Subset:
     """Masks that are 0 where the target does not count."""
     labelled: bool = False
     found_groups: Groups | None = None
+    is_view: bool = False
+    """Whether its rows are overlapping views of a series, far larger than that if they are copied."""
 
     @property
     def groups(self) -> Groups:
@@ -143,6 +147,12 @@ class Dataset:
     """Sentences on the sequences that depend on each other."""
     validation_source: str = ""
     """As in `NamedArrays`."""
+    lacks_inputs: bool = False
+    """Whether some inputs are missing. They are NaN."""
+    tokenizer: Tokenizer | None = None
+    """What made the tokens, if the file has sentences."""
+    units: Units | None = None
+    """Those of a forecast, which come from the series and not from its windows."""
 
     @property
     def train(self) -> Subset:
@@ -183,6 +193,8 @@ def interpret(
     for part in parts:
         _check_shapes(path, part, parts[0], axes)
     parts = _with_masks(path, parts, arrays, mask, per_sequence)
+    if contents.has_gaps and not per_sequence:
+        parts = _without_missing_targets(parts)
     parts = [_lengthened(path, part, x.shape[1], axes) for part in parts]
     parts, token_names = _number_tokens(path, parts)
     label_names: list[str] | list[int] | None
@@ -190,7 +202,8 @@ def interpret(
     if next_token:
         parts = [_shifted(path, part, axes) for part in parts]
     for part in parts:
-        require_finite(f"X{part.suffix} in {path}", map(part.inputs, part.chunks()))
+        if not contents.has_gaps:
+            require_finite(f"X{part.suffix} in {path}", map(part.inputs, part.chunks()))
         require_finite(f"Y{part.suffix} in {path}", map(part.targets, part.chunks()))
     parts = _with_targets(path, parts, axes, targets)
     if targets == "labels" and label_names is None:
@@ -240,6 +253,7 @@ def interpret(
         notes=contents.notes,
         revisions=[*contents.revisions, *(["groups"] if regrouped else [])],
         split_notes=split_notes,
+        lacks_inputs=contents.has_gaps and any(np.isnan(part.x).any() for part in parts),
         validation_source=contents.validation_source,
         reading_bytes=max(
             contents.reading_bytes, sum(a.nbytes for a in arrays.values() if not is_mapped(a))
@@ -350,6 +364,15 @@ def _with_masks(
         replace(part, hiding=tuple(m[i] for m in hiding), scoring=tuple(m[i] for m in scoring))
         for i, part in enumerate(parts)
     ]
+
+
+def _without_missing_targets(parts: list[Subset]) -> list[Subset]:
+    if any(part.y.dtype.kind != "f" for part in parts):
+        return parts
+    known = [~np.isnan(part.y).reshape(*part.y.shape[:2], -1).any(-1) for part in parts]
+    if all(own.all() for own in known):
+        return parts
+    return [replace(p, scoring=(*p.scoring, own)) for p, own in zip(parts, known, strict=True)]
 
 
 def _masks(

@@ -1,10 +1,13 @@
 """Decides what each column of a table is for, from the user's keys or else from its name."""
 
+import json
 import re
+import shlex
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Literal
 
 from minrank.data.arrays import listed
@@ -15,14 +18,14 @@ Names = list[str] | str | None
 Inputs = Literal["tokens", "vectors"] | None
 
 # The names that are recognised where a key is null. Earlier patterns win.
-_USUAL_NAMES = {
+USUAL_NAMES = {
     "sequence_column": (r"(sequence|seq)(_?id)?", r"(series|sample|example|sentence)(_?id)?|id"),
     "position_column": (r"position|pos|row|step|time_?step|time|timestamp|t",),
     "split_column": (r"split",),
     "target_columns": (r"labels?|targets?|class", r"y", r"(target|y)_?\d+"),
 }
 _USUAL_LISTS = (r"input_ids", r"x|inputs?|tokens")
-_COUNTERS = r"|id|index|idx|unnamed:_\d+|__index_level_\d+__"
+COUNTERS = r"|id|index|idx|unnamed:_\d+|__index_level_\d+__"
 _FORMS = " A row must be one position or, in JSON Lines and Parquet, a sequence in lists."
 _MASKS = ("attention_mask", "mask")
 
@@ -37,6 +40,7 @@ class ColumnKeys:
     target_columns: Names = None
     split_column: str | None = None
     group_column: str | None = None
+    text_column: str | None = None
     inputs: Inputs = None
 
 
@@ -52,11 +56,15 @@ class Roles:
     group: Column | None
 
 
+class Unclear(MinrankError):
+    """The columns do not tell what the sequences or their targets are."""
+
+
 def plain_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFC", name).strip().lower())
 
 
-def _matching(columns: list[Column], *patterns: str) -> list[Column]:
+def matching(columns: list[Column], *patterns: str) -> list[Column]:
     for pattern in patterns:
         if found := [
             column for column in columns if re.fullmatch(pattern, plain_name(column.name))
@@ -65,7 +73,7 @@ def _matching(columns: list[Column], *patterns: str) -> list[Column]:
     return []
 
 
-def _named(table: FileTable, key: str, names: list[str] | str) -> list[Column]:
+def named(table: FileTable, key: str, names: list[str] | str) -> list[Column]:
     """A name is taken as typed, then in any letter case, and last as a pattern such as pixel*."""
     chosen: list[Column] = []
     for name in [names] if isinstance(names, str) else names:
@@ -82,57 +90,81 @@ def _named(table: FileTable, key: str, names: list[str] | str) -> list[Column]:
             )
         chosen += [column for column in found if column not in chosen]
     if len(chosen) != 1 and key.endswith("_column"):
-        raise _unclear(table, key, chosen)
+        raise unclear(table, key, chosen)
     return chosen
 
 
-def _unclear(table: FileTable, key: str, candidates: list[Column]) -> MinrankError:
+def unclear(table: FileTable, key: str, candidates: list[Column]) -> Unclear:
     role = key.partition("_")[0]
     if candidates:
-        return MinrankError(
+        return Unclear(
             f"In {table.path}, any of {listed([c.name for c in candidates])} may be the {role} "
             f"column. Choose with task.{key}=NAME."
         )
     form = _FORMS if role == "sequence" else ""
-    return MinrankError(
+    return Unclear(
         f"It is not clear which is the {role} column of {table.path}. Name it with task.{key}=NAME. "
         f"The columns are {listed([column.name for column in table.columns])}.{form}"
     )
 
 
-def assign_roles(table: FileTable, keys: ColumnKeys, next_token: bool) -> Roles:
-    given = {
-        key: _named(table, key, names)
-        for key, names in vars(keys).items()
-        if names is not None and key != "inputs"
-    }
-    free = [c for c in table.columns if not any(c in columns for columns in given.values())]
+class Casting:
+    """Hands out a table's columns: those that the keys name, and the others by their usual names."""
 
-    def role(key: str, among: list[Column]) -> list[Column]:
-        if key in given:
-            return given[key]
-        found = _matching(among, *_USUAL_NAMES[key])
+    def __init__(self, table: FileTable, keys: ColumnKeys) -> None:
+        self.table = table
+        self.given = {
+            key: named(table, key, names)
+            for key, names in vars(keys).items()
+            if names is not None and key != "inputs"
+        }
+        self.free = [c for c in table.columns if not any(c in own for own in self.given.values())]
+
+    def role(self, key: str, among: list[Column] | None = None) -> list[Column]:
+        if key in self.given:
+            return self.given[key]
+        found = matching(self.free if among is None else among, *USUAL_NAMES[key])
         if len(found) > 1 and not all(column.name[-1].isdigit() for column in found):
-            raise _unclear(table, key, found)
-        free[:] = [column for column in free if column not in found]
-        return found
+            raise unclear(self.table, key, found)
+        return self.take(found)
 
+    def take(self, columns: list[Column]) -> list[Column]:
+        self.free[:] = [column for column in self.free if column not in columns]
+        return columns
+
+
+def command(table: FileTable, *keys: str, task: str = "file") -> str:
+    """Return a command to suggest, quoted for the shell and for Hydra."""
+    path = table.path
+    if path.is_relative_to(Path.cwd()):
+        path = path.relative_to(Path.cwd())
+    words = [f"task={task}"]
+    for key in (f"task.path={path}", *keys):
+        name, _, value = key.partition("=")
+        is_plain = re.fullmatch(r"[A-Za-z0-9_./*-]+", value)
+        words.append(key if is_plain else f"{name}={json.dumps(value, ensure_ascii=False)}")
+    return f"minrank find {shlex.join(words)}"
+
+
+def assign_roles(table: FileTable, keys: ColumnKeys, next_token: bool) -> Roles:
+    casting = Casting(table, keys)
+    given, free, role = casting.given, casting.free, casting.role
     targets = role("target_columns", free)
-    if "target_columns" not in given and _matching(targets, "y") and _matching(free, "z"):
-        raise _unclear(table, "target_columns", [])  # This y is a coordinate.
+    if "target_columns" not in given and matching(targets, "y") and matching(free, "z"):
+        raise unclear(table, "target_columns", [])  # This y is a coordinate.
     if not targets and not next_token:
-        raise _unclear(table, "target_columns", [])
-    masks = _matching(free, "|".join(_MASKS))
+        raise unclear(table, "target_columns", [])
+    masks = matching(free, "|".join(_MASKS))
     free[:] = [column for column in free if column not in masks]
     split = role("split_column", [column for column in free if not column.depth])
     inputs = given.get("input_columns")
     lists = [column for column in inputs or free if column.depth]
     sequence = position = None
-    if not lists or "sequence_column" in given or _names_repeat(table, free):
+    if not lists or "sequence_column" in given or names_repeat(table, free):
         if not (found := role("sequence_column", [c for c in free if not c.depth])):
             for column in inputs or free:
                 table.require_one_depth(column)
-            raise _unclear(table, "sequence_column", [])
+            raise unclear(table, "sequence_column", [])
         sequence = found[0]
         position = next(iter(role("position_column", [c for c in free if not c.depth])), None)
         inputs = inputs or _usual_inputs(table, free)
@@ -142,11 +174,11 @@ def assign_roles(table: FileTable, keys: ColumnKeys, next_token: bool) -> Roles:
             "Remove it, or set task.sequence_column."
         )
     elif not inputs:
-        inputs = _matching(lists, *_USUAL_LISTS) or lists
+        inputs = matching(lists, *_USUAL_LISTS) or lists
         if len(inputs) > 1:
-            raise _unclear(table, "input_columns", inputs)
+            raise unclear(table, "input_columns", inputs)
     if not inputs:
-        raise _unclear(table, "input_columns", [])
+        raise unclear(table, "input_columns", [])
     roles = Roles(
         inputs=inputs,
         targets=targets,
@@ -160,24 +192,23 @@ def assign_roles(table: FileTable, keys: ColumnKeys, next_token: bool) -> Roles:
     return roles
 
 
-def _names_repeat(table: FileTable, free: list[Column]) -> bool:
+def names_repeat(table: FileTable, free: list[Column]) -> bool:
     """Whether rows share a sequence, so that a list in a row is one position's vector."""
-    if _matching([column for column in free if column.depth], "input_ids|tokens"):
+    if matching([column for column in free if column.depth], "input_ids|tokens"):
         return False
-    found = _matching([c for c in free if not c.depth], *_USUAL_NAMES["sequence_column"])
+    found = matching([c for c in free if not c.depth], *USUAL_NAMES["sequence_column"])
     return bool(found) and 1 < table.count_distinct(found[0]) <= len(table.row_numbers) / 2
 
 
 def _usual_inputs(table: FileTable, free: list[Column]) -> list[Column]:
     """Return the columns with numbers, or else a lone one with text. Row counters are no inputs."""
-    others = [column for column in free if not _matching([column], _COUNTERS)]
-    if len(others) > 1 and _matching(others, r"input_ids?|tokens?|token_ids?"):
-        raise _unclear(table, "input_columns", others)
+    others = [column for column in free if not matching([column], COUNTERS)]
+    if len(others) > 1 and matching(others, r"input_ids?|tokens?|token_ids?"):
+        raise unclear(table, "input_columns", others)
     return [c for c in others if table.numeric_fraction(c)] or (others if len(others) == 1 else [])
 
 
 def _check_roles(table: FileTable, roles: Roles, next_token: bool) -> None:
-    names = [column.name for column in table.columns]
     depth = 0 if roles.sequence else 1
     if group := roles.group:
         table.require_one_depth(group)
@@ -193,8 +224,6 @@ def _check_roles(table: FileTable, roles: Roles, next_token: bool) -> None:
             )
     for column in roles.inputs + roles.targets + roles.masks:
         table.require_one_depth(column)
-        if names.count(column.name) > 1:
-            raise MinrankError(f"{table.path} has two columns named {column.name}. Rename one.")
         if column.depth > (depth if column in roles.masks else depth + 1):
             raise MinrankError(
                 f"Column {column.name} of {table.path} has lists nested too deeply. "
@@ -221,6 +250,15 @@ def describe_roles(table: FileTable, roles: Roles) -> list[str]:
         "the split": [roles.split],
         "groups": [roles.group],
     }
+    return describe_uses(table, uses)
+
+
+def describe_uses(table: FileTable, uses: Mapping[str, Sequence[Column | None]]) -> list[str]:
+    """Also refuse a column that is used, and has another's name."""
+    names = [column.name for column in table.columns]
+    for column in (column for columns in uses.values() for column in columns if column):
+        if names.count(column.name) > 1:
+            raise MinrankError(f"{table.path} has two columns named {column.name}. Rename one.")
     told = [
         f"{use} from {listed([column.name for column in columns if column])}"
         for use, columns in uses.items()

@@ -57,6 +57,11 @@ def is_gap(text: str) -> bool:
     return bool(_GAP.fullmatch(text.strip()))
 
 
+def is_missing(text: str) -> bool:
+    """Whether the cell is empty or has such a mark. An infinity is a fault, and no gap."""
+    return not text.strip() or (is_gap(text) and "inf" not in text.lower())
+
+
 def first_gap(texts: np.ndarray, *, targets: bool) -> int | None:
     """Return where the first number is missing, if the texts are numbers with gaps and not names.
 
@@ -107,6 +112,11 @@ def time_order(texts: Sequence[str]) -> list[int]:
     >>> time_order(["02:40+02:00", "02:20+01:00"])
     [0, 1]
     """
+    return _ranks(time_readings(texts)[0])
+
+
+def time_readings(texts: Sequence[str]) -> list[list[int]]:
+    """Return the times in nanoseconds, for each way to read the dates. All give one order."""
     parts = [_split(text) for text in texts]
     readings: dict[str, dict[str, int | None]] = {}
     furthest = 0
@@ -121,7 +131,8 @@ def time_order(texts: Sequence[str]) -> list[int]:
         raise DateError(furthest, "is no date or time, or is not written as those before it are")
     _require_alike([not part[0] for part in parts], "a date")
     _require_alike([part[2] is None for part in parts], "an offset from UTC")
-    orders = [_ranks(_instants(parts, days)) for days in readings.values()]
+    instants = [_instants(parts, days) for days in readings.values()]
+    orders = list(map(_ranks, instants))
     for first, order in zip(readings, orders, strict=True):
         if order != orders[0]:
             index = next(i for i, rank in enumerate(order) if rank != orders[0][i])
@@ -130,7 +141,7 @@ def time_order(texts: Sequence[str]) -> list[int]:
                 f"may have the {next(iter(readings))} or the {first} first. Both fit all the "
                 "dates, and they give different orders",
             )
-    return orders[0]
+    return instants
 
 
 def _split(text: str) -> tuple[str, int, int | str | None]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from minrank.data.arrays import chunks
 from minrank.data.layout import Dataset, Subset
-from minrank.data.units import Extent, Units, deviation, deviations, pad, whitening
+from minrank.data.units import Extent, Units, deviation, deviations, filled, pad, whitening
 from minrank.errors import MinrankError
 from minrank.signature import Split
 
@@ -53,7 +53,7 @@ def fit_vocabulary(data: Dataset, train: Subset, seed: int) -> Vocabulary | None
     Words that occur once are most like those that training never saw, so they are the unknown ones.
     Where they are few, one word is also hidden in some of the sequences.
     """
-    ids, is_text = data.tokens, data.token_names is not None
+    ids, is_text = data.tokens, data.token_names is not None or data.tokenizer is not None
     if ids is None or (not is_text and ids[-1] == len(ids) - 1):
         return None
     counts = _counts(ids, train)
@@ -86,9 +86,14 @@ def fit_units(data: Dataset, vocabulary: Vocabulary | None, *, by_column: bool) 
     x_mean = x_map = y_mean = None
     y_scale: float | Tensor = 1.0
     token_ids, token_names = _if_gaps(data.tokens), data.token_names
+    fill, marked = _fit_gaps(data) if data.lacks_inputs else (None, None)
+
+    def inputs(part: Subset) -> Iterator[Tensor]:
+        return (filled(x, fill, marked) for x in _inputs(part))
+
     if data.tokens is None:
-        extent = _checked_extent(data, "X", _inputs, by_column=True)
-        x_mean, x_map = extent.mean, whitening(_inputs(data.train), extent)
+        extent = _checked_extent(data, "X", inputs, by_column=True)
+        x_mean, x_map = extent.mean, whitening(inputs(data.train), extent)
     else:
         _require_varied(data, "X", _inputs)
     if vocabulary:
@@ -113,17 +118,37 @@ def fit_units(data: Dataset, vocabulary: Vocabulary | None, *, by_column: bool) 
         label_names=data.label_names,
         unknown_token=len(vocabulary.known) if vocabulary else None,
         stand_ins=None if vocabulary or token_ids is None else stand_ins(token_ids, data.train),
+        x_fill=fill,
+        x_marked=marked,
+        tokenizer=data.tokenizer.definition if data.tokenizer else None,
     )
+
+
+def _fit_gaps(data: Dataset) -> tuple[Tensor, Tensor]:
+    """Return each column's mean in the training set, and the columns that have gaps there."""
+    total, known, count = torch.zeros(()), torch.zeros(()), 0
+    for x in _inputs(data.train):
+        total, known, count = (
+            total + x.nansum(0),
+            known + (~x.isnan()).sum(0).double(),
+            count + len(x),
+        )
+    if not known.all():
+        raise MinrankError(
+            f"Column {data.column('X', int(known.argmin()))} of {data.path} has no value in the "
+            "training set. Leave it out of task.input_columns."
+        )
+    return total / known, (known < count).nonzero()[:, 0]
 
 
 class LazyRows:
     """Stands in for a tensor too large to hold. Choosing rows reads those alone, and `[:]` all."""
 
-    def __init__(self, read: ReadRows, rows: np.ndarray) -> None:
+    def __init__(self, read: ReadRows, rows: np.ndarray, is_view: bool = False) -> None:
         first = read(rows[:1])
         self.read, self.rows, self.dtype = read, rows, first.dtype
         self.shape = torch.Size((len(rows), *first.shape[1:]))
-        self.is_large = len(rows) * first.nbytes > MOST_LOADED_BYTES
+        self.is_large = is_view or len(rows) * first.nbytes > MOST_LOADED_BYTES
         self.nbytes = rows.nbytes if self.is_large else len(rows) * first.nbytes
         """The memory that `standardised` takes for it."""
 
@@ -147,12 +172,13 @@ def standardised(part: Subset, units: Units, hiding: Vocabulary | None = None) -
     readers = _readers(part, units)
     if hiding:
         readers["x"] = partial(_with_hidden_words, readers["x"], hiding)
-    arrays = {key: LazyRows(read, part.rows) for key, read in readers.items()}
+    arrays = {key: LazyRows(read, part.rows, part.is_view) for key, read in readers.items()}
     return {key: cast(Tensor, lazy) if lazy.is_large else lazy[:] for key, lazy in arrays.items()}
 
 
 def standardised_bytes(part: Subset, units: Units) -> int:
-    return sum(LazyRows(read, part.rows).nbytes for read in _readers(part, units).values())
+    readers = _readers(part, units).values()
+    return sum(LazyRows(read, part.rows, part.is_view).nbytes for read in readers)
 
 
 def _readers(part: Subset, units: Units) -> dict[str, ReadRows]:

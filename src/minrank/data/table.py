@@ -1,4 +1,4 @@
-"""Opens a CSV, JSON Lines or Parquet file with DuckDB, and reads its columns.
+"""Opens a CSV, JSON Lines or Parquet file, or its shards, with DuckDB, and reads its columns.
 
 Queries name a column by its place and a file by a parameter, so a user's text never enters one.
 """
@@ -19,14 +19,17 @@ import duckdb
 import numpy as np
 
 from minrank.data.delimited import CsvRows, without_quotes
-from minrank.data.files import Decoder, Format, damaged, reading, require_room, too_large
-from minrank.data.spelling import DateError, composed, is_gap, time_order
-from minrank.errors import MinrankError, first_line
+from minrank.data.files import Decoder, Format, damaged, format_of, reading, require_room, too_large
+from minrank.data.shards import shard_name, shard_splits, shards_of
+from minrank.data.spelling import DateError, composed, is_gap, is_missing, time_order
+from minrank.errors import MinrankError, counted, first_line
 from minrank.limits import available_memory
 
 _OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 # Cells stay text and short rows are filled out, so that a fault can be named by row and column.
 _CSV = "header=false, all_varchar=true, null_padding=true, comment='', quote='\"', escape='\"'"
+# No cell holds this, so only what fills out a short row is null.
+_CSV += ", nullstr='\x1a'"
 # Dates stay text, since DuckDB would guess whether the day or the month comes first.
 _JSON = "sample_size=-1, records=true, dateformat='none', timestampformat='none'"
 _LARGEST_RECORD = "maximum_object_size=268435456"
@@ -68,12 +71,15 @@ class FileTable:
         self.revisions: set[str] = set()
         """As in `NamedArrays`. Reading a column may add one."""
         self._decoder: Decoder | None = None
+        self._shard_ends: dict[Path, int] = {}
+        """How many rows there are up to the end of each shard."""
         self._likely_mark = "point"
         """The decimal mark that goes with the file's separator."""
 
     def fault(self, column: Column, row: int, problem: str) -> MinrankError:
+        file = next((file for file, end in self._shard_ends.items() if row < end), self.path)
         return MinrankError(
-            f"In {self.path}, row {self.row_numbers[row]} of column {column.name} {problem}"
+            f"In {file}, row {self.row_numbers[row]} of column {column.name} {problem}"
         )
 
     def lengths(self, column: Column) -> np.ndarray:
@@ -109,15 +115,19 @@ class FileTable:
     def is_number(self, column: Column) -> np.ndarray:
         return np.isfinite(self._numbers(column))
 
-    def values(self, column: Column, *, fix: str = "") -> np.ndarray:
+    def values(self, column: Column, *, fix: str = "", gaps: bool = False) -> np.ndarray:
         """Return the column as numbers. Lists are joined end to end.
 
-        `fix` says what else the user can do about a value that is not a number.
+        `fix` says what else the user can do about a value that is not a number. With `gaps`, one
+        that is missing is NaN.
         """
         numbers = self._numbers(column)
         if (bad := ~np.isfinite(numbers)).any():
+            cells = self.strings(column) if gaps else self.texts(column)
+            bad[bad] = [not (gaps and is_missing(cells[index])) for index in np.flatnonzero(bad)]
+        if bad.any():
             index = int(bad.argmax())
-            text = str(self.texts(column)[index])
+            text = str(cells[index])
             remedy = "Fill it in or drop the sequence" if is_gap(text) else "Correct it"
             raise self.fault(
                 column,
@@ -125,6 +135,32 @@ class FileTable:
                 f"holds {text!r}, which is not a finite number. {remedy}{f', or {fix}' if fix else ''}.",
             )
         return numbers.reshape(-1, self._width(column)) if column.depth == 2 else numbers
+
+    def strings(self, column: Column) -> list[str]:
+        """Return texts of any length, with their accents composed. A missing one is empty."""
+        if not column.depth:
+            short = self._array(f"SELECT short AND {column.sql} IS NULL FROM rows")
+            if short.any():
+                raise self.fault(
+                    column,
+                    int(short.argmax()),
+                    "is empty, and that row has fewer cells than the header. Complete it or drop it.",
+                )
+        cells = self._array(f"SELECT coalesce({_text(column)}, '') FROM {_cells(column)}")
+        return [unicodedata.normalize("NFC", cell) for cell in cells.tolist()]
+
+    def first_texts(self, column: Column, count: int = 200) -> list[str]:
+        """Return a few values, to tell what kind of column it is."""
+        query = f"SELECT {_text(column)} FROM {_cells(column)} WHERE v IS NOT NULL LIMIT {count}"
+        return [text for text in self._array(query).tolist() if isinstance(text, str)]
+
+    def iso_times(self, column: Column) -> np.ndarray | None:
+        """Return microseconds since 1970, if the column has only ISO times. It is far faster than a loop."""
+        if any(self._all_match(column, form) for form in _ISO_TIMES):
+            time = f"epoch_us(TRY(TRY_CAST({_text(column)} AS TIMESTAMPTZ)))"
+            if np.isfinite(self._seconds(column, "TIMESTAMPTZ")).all():
+                return self._array(f"SELECT {time} FROM {_cells(column)}")
+        return None
 
     def texts(self, column: Column) -> np.ndarray:
         text = f"coalesce({_text(column)}, '')"
@@ -174,10 +210,8 @@ class FileTable:
             distinct, places = np.unique(digits, return_inverse=True)
             exact = np.array([Decimal(text) for text in distinct.tolist()])
             return np.asarray(np.unique(exact, return_inverse=True)[1][places])
-        if any(self._all_match(column, form) for form in _ISO_TIMES):  # Far faster than a loop.
-            time = f"epoch_us(TRY(TRY_CAST({_text(column)} AS TIMESTAMPTZ)))"
-            if np.isfinite(self._seconds(column, "TIMESTAMPTZ")).all():
-                return self._array(f"SELECT {time} FROM {_cells(column)}")
+        if (times := self.iso_times(column)) is not None:
+            return times
         if self.numeric_fraction(column) > 0.5:
             return self.values(column, fix="choose another column with task.position_column")
         texts = self.texts(column)
@@ -295,7 +329,9 @@ class FileTable:
             Column(unicodedata.normalize("NFC", name), f"c{place}", kind)
             for place, (name, kind, *_) in enumerate(described, 1)
         ]
-        self._keep([f"#{place}" for place in range(1, len(described) + 1)], 0, line_numbers)
+        self._keep(
+            [f"#{place}" for place in range(1, len(described) + 1)], "false", 0, line_numbers
+        )
 
     def _load_json(self, text: str, file: Path) -> None:
         lines = enumerate(text.split("\n"), 1)
@@ -345,6 +381,8 @@ class FileTable:
         top = run(f"FROM cells LIMIT {_ROWS_TO_FIND_THE_HEADER}").fetchall()
         # A table's index often has no name, so the first column is not counted.
         filled = [sum(bool(cell and cell.strip()) for cell in row[1:]) for row in top]
+        if not any(filled) and _is_one_column(self.path, top):
+            filled, top = [1], [row[:1] for row in top]
         if not any(filled):
             raise MinrankError(
                 f"{self.path} is not a .npz, .safetensors, .pt, Parquet or JSON Lines file, nor a "
@@ -357,7 +395,8 @@ class FileTable:
             for place, name in enumerate(top[header], 1)
         ]
         cells = [f"nullif(trim(#{place}), '')" for place in range(1, len(top[0]) + 1)]
-        self._keep(cells, header + 1, line_numbers)
+        last = max(place for place, column in enumerate(self.columns, 1) if column.name)
+        self._keep(cells, f"#{last} IS NULL", header + 1, line_numbers)
         if not any(letter.isalpha() for column in self.columns for letter in column.name):
             raise MinrankError(
                 f"In {self.path}, row {line_numbers[header]} is the first full row, and it holds no "
@@ -372,12 +411,15 @@ class FileTable:
                 )
         self.columns = [c for c in self.columns if c.name or self.has_values(c)]
 
-    def _keep(self, cells: list[str], start: int, line_numbers: Sequence[int] | None) -> None:
+    def _keep(
+        self, cells: list[str], short: str, start: int, line_numbers: Sequence[int] | None
+    ) -> None:
         """Copy the rows from `start` that hold anything, under our own names for the columns."""
         named = ", ".join(f"{cell} AS c{place}" for place, cell in enumerate(cells, 1))
         holds = " OR ".join(f"{column.sql} IS NOT NULL" for column in self.columns)
         self._database.execute(
-            f"CREATE TABLE rows AS FROM (SELECT {named}, row_number() OVER () - 1 AS place "
+            f"CREATE TABLE rows AS FROM (SELECT {named}, {short} AS short, "
+            "row_number() OVER () - 1 AS place "
             f"FROM cells) WHERE place >= {start} AND ({holds}); DROP TABLE cells"
         )
         places = self._array("SELECT place FROM rows")
@@ -385,12 +427,85 @@ class FileTable:
             raise MinrankError(f"{self.path} has no rows of data. Check the file.")
         self.row_numbers = places + 1 if line_numbers is None else np.take(line_numbers, places)
 
+    def _load(self, kind: Format, encoding: str | None, copy: Path) -> None:
+        if kind not in ("parquet", "text"):
+            raise MinrankError(f"{self.path} holds arrays, and is no table. Leave it out.")
+        if encoding and kind == "parquet":
+            raise MinrankError(f"task.encoding is for text, and {self.path} is Parquet. Remove it.")
+        require_room(self.path)
+        if kind == "parquet":
+            self._load_typed("read_parquet(?, hive_partitioning=false)", self.path, None)
+        else:
+            _load_text(self, Decoder.of(self.path, encoding, "task."), copy)
+
+    def _load_shards(self, encoding: str | None, copy: Path) -> None:
+        """Read each as a file of its own, and join them by their columns' names."""
+        shards, run = shards_of(self.path), self._database.execute
+        parts: list[FileTable] = []
+        places: dict[str, str] = {}
+        for index, shard in enumerate(shards):
+            parts.append(part := FileTable(shard, self._database))
+            part._load(format_of(shard), encoding, copy)
+            _require_same_columns(parts[0], part)
+            for column in part.columns:
+                places.setdefault(column.name, f"c{len(places) + 1}")
+            # A column with no values has no type to go by.
+            cells = [
+                f"{column.sql if part.has_values(column) else 'NULL'} AS {places[column.name]}"
+                for column in part.columns
+            ]
+            run(
+                f"CREATE TABLE shard{index} AS SELECT {', '.join(cells)}, short, {index} AS shard "
+                "FROM rows; DROP TABLE rows"
+            )
+        self.notes.append(f"Joined {counted(len(shards), 'file')}.")
+        split = ""
+        if "split" not in map(str.lower, places) and (splits := shard_splits(self.path, shards)):
+            places["split"], split = "c0", f", {splits}[shard + 1] AS c0"
+            self.notes.append("Their names give the split.")
+        joined = " UNION ALL BY NAME ".join(f"FROM shard{index}" for index in range(len(parts)))
+        try:
+            run(f"SET max_expression_depth = {1000 + 10 * len(parts)}")
+            run(f"CREATE TABLE rows AS SELECT *{split} FROM ({joined})")
+        except (duckdb.ConversionException, duckdb.BinderException) as error:
+            raise MinrankError(
+                f"The files of {self.path} give one column different types ({first_line(error)}). "
+                "Save them alike."
+            ) from error
+        run("; ".join(f"DROP TABLE shard{index}" for index in range(len(parts))))
+        kinds = {name: kind for name, kind, *_ in run("DESCRIBE rows").fetchall()}
+        self.columns = [Column(name, sql, kinds[sql]) for name, sql in places.items()]
+        self.row_numbers = np.concatenate([part.row_numbers for part in parts])
+        ends = np.cumsum([len(part.row_numbers) for part in parts]).tolist()
+        self._shard_ends = dict(zip(shards, ends, strict=True))
+        self._likely_mark = parts[0]._likely_mark
+        self.notes += [
+            f"{shard_name(self.path, part.path)}: {note}" for part in parts for note in part.notes
+        ]
+
+
+def _require_same_columns(first: FileTable, other: FileTable) -> None:
+    """JSON records may leave out a field, and so may all those of a shard."""
+    names = [[column.name for column in table.columns] for table in (first, other)]
+    if twice := [name for name in names[1] if names[1].count(name) > 1]:
+        raise MinrankError(f"{other.path} has two columns named {twice[0]}. Rename one.")
+    one, two = map(set, names)
+    if one != two and not (".json" in other.path.name.lower() and len(one & two) > 1):
+        raise MinrankError(
+            f"{first.path} and {other.path} are not parts of one table: only one has the column "
+            f"{min(one ^ two) or 'with no name'}. Choose the files with a pattern, such as 'train*'."
+        )
+
+
+def _is_one_column(path: Path, top: list[tuple[Any, ...]]) -> bool:
+    """Only its ending and a short header tell such a table from a plain text."""
+    name = (top[0][0] or "").split()
+    return bool(re.search(r"\.[ct]sv\b", path.name.lower())) and 1 <= len(name) <= 2
+
 
 @contextmanager
 def open_table(path: Path, kind: Format, encoding: str | None = None) -> Iterator[FileTable]:
     """`encoding` is that of a CSV or of JSON. With None it is found from the file."""
-    if encoding and kind == "parquet":
-        raise MinrankError(f"task.encoding is for text, and {path} is Parquet. Remove it.")
     with (
         reading(path),
         tempfile.TemporaryDirectory() as folder,
@@ -399,12 +514,11 @@ def open_table(path: Path, kind: Format, encoding: str | None = None) -> Iterato
         database.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
         database.execute(f"SET memory_limit = '{available_memory() // 2}B'")
         table = FileTable(path, database)
-        require_room(path)
         try:
-            if kind == "parquet":
-                table._load_typed("read_parquet(?, hive_partitioning=false)", path, None)
+            if kind == "shards":
+                table._load_shards(encoding, Path(folder, "table"))
             else:
-                _load_text(table, Decoder.of(path, encoding, "task."), Path(folder, "table"))
+                table._load(kind, encoding, Path(folder, "table"))
             yield table
         except duckdb.OutOfMemoryException as error:
             raise too_large(path) from error

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -47,6 +47,14 @@ class Units:
     """The model's token for all that `token_ids` lacks, if it was trained with one."""
     stand_ins: Int[Tensor, "draws"] | None = None
     """Otherwise, tokens as often as training had them. A prediction is the mean over these."""
+    x_fill: Float[Tensor, "columns"] | None = None
+    """What stands in for a missing input, if the data had any."""
+    x_marked: Int[Tensor, "marks"] | None = None
+    """The columns that training had gaps in. Each gains a further one, which is 1 at a gap."""
+    tokenizer: str | None = None
+    """For sentences, the contents of a tokenizer.json."""
+    carried: Bool[Tensor, "columns"] | None = None
+    """In a forecast, the columns that drift. The window's own values fill their gaps, if it has any."""
 
     @property
     def loss_scale(self) -> float:
@@ -56,6 +64,7 @@ class Units:
 
     def encode_x(self, x: Tensor) -> Tensor:
         if self.x_mean is not None and self.x_map is not None:
+            x = filled(x, self.x_fill, self.x_marked, self.carried)
             return ((x.double() - self.x_mean.to(x.device)) @ self.x_map.to(x.device)).float()
         if self.token_ids is None:
             return x.long()
@@ -106,6 +115,21 @@ class Units:
         draws = np.tile(self.stand_ins.numpy(), (x.shape[1], 1))
         draws = np.random.default_rng(0).permuted(draws, axis=1)
         return [x.where(x != _NEW, draw) for draw in torch.from_numpy(draws).T]
+
+
+def filled(
+    x: Tensor, fill: Tensor | None, marked: Tensor | None, carried: Tensor | None = None
+) -> Tensor:
+    """Replace each NaN, and add the columns that mark where one was."""
+    if fill is None or marked is None:
+        return x
+    missing = x.isnan()
+    if carried is not None and missing.any():
+        places = torch.arange(x.shape[-2])[:, None]
+        latest = torch.where(missing, -1, places).cummax(-2).values
+        first = missing.byte().argmin(-2, keepdim=True)
+        x = x.gather(-2, latest.where(latest >= 0, first)).where(carried, x)
+    return torch.cat([x.double().where(~x.isnan(), fill), missing[..., marked]], dim=-1)
 
 
 def pad(x: Tensor, attended: Tensor | None) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from minrank.errors import MinrankError, counted
 from minrank.limits import Count, Positive, Probability, Whole
 from minrank.models.base import Model, rank_measures
+from minrank.models.forecaster import OverLinear, Patches
 from minrank.models.mixers.attention import AttentionMixer, identity_values
 from minrank.models.mixers.base import Mask, Mixer, MixerShape
 from minrank.signature import EQUIVARIANT, Signature, Traits
@@ -19,6 +20,7 @@ from minrank.signature import EQUIVARIANT, Signature, Traits
 Positions = Literal["none", "one_hot", "learned"]
 Readout = Literal["none", "linear", "query", "mlp"]
 _TOKEN_WIDTH, _SHORT_CONVOLUTION, _SMALL_START = 32, 3, 0.01
+_WORD_SCALE = 0.02
 _SCORES_DIAGNOSED = 2**14
 _LONGEST_DIAGNOSED = 1024
 
@@ -37,6 +39,11 @@ class Encoder(nn.Module):
         self.embed: nn.Module = nn.Identity()
         if signature.inputs == "tokens":
             self.embed = nn.Embedding(signature.input_size, size)
+            if signature.sentences:
+                # A rare word would keep its random start, and be remembered by that.
+                nn.init.normal_(self.embed.weight, std=_WORD_SCALE)
+        elif signature.horizon:
+            self.embed = Patches(signature, size)
         elif width:
             self.embed = nn.Linear(signature.input_size, size)
         self.taps = nn.Parameter(torch.randn(conv, size) / conv**0.5) if conv else None
@@ -178,11 +185,12 @@ class Backbone(Model):
         if conv is None:
             conv = _SHORT_CONVOLUTION if signature.adjacent else 0
         self.conv = conv
-        regression = signature.inputs == signature.outputs == "vectors" and not self.has_blocks
+        regression = signature.inputs == signature.outputs == "vectors"
+        regression = regression and not (self.has_blocks or signature.horizon)
         self.readout_kind = readout or _default_readout(signature, regression)
         if bias is None:
             bias = signature.affine or not regression
-        if width is None and signature.inputs == "tokens":
+        if width is None and (signature.inputs == "tokens" or signature.horizon):
             width = _TOKEN_WIDTH
 
         # A seed gives the same model only while the parts draw their weights in this order.
@@ -237,6 +245,11 @@ class Backbone(Model):
         self.offset = nn.Parameter(torch.zeros(signature.output_size)) if direct and bias else None
         kind = "linear" if self.readout_kind == "none" else self.readout_kind
         self.readout = None if direct else READOUTS[kind](outputs, size, signature.output_size)
+        self.over_linear = OverLinear(signature) if signature.horizon else None
+        if signature.horizon and self.readout is not None:
+            *_, output = self.readout.modules()
+            for weight in output.parameters():
+                nn.init.zeros_(weight)
 
     def make_mixer(self, shape: MixerShape, layer: int) -> Mixer:
         raise NotImplementedError
@@ -261,9 +274,13 @@ class Backbone(Model):
         *earlier, last = self.backbone_layers
         for layer in earlier:
             h = layer(h, mask, self.stream_dropout)
+        if self.over_linear is not None:
+            at = torch.full((len(x), 1), x.shape[1] - 1, device=x.device)
         token = _only(encoded if self.has_blocks else h, at)
         if self.has_blocks:
             o = _only(last(h, mask, self.stream_dropout), at)
+        elif self.over_linear is not None:
+            o = last.mixer.last_output(h if last.attends else token)
         elif at is not None and last.attends and last.mixer.can_skip_queries:
             o = last.mixer(h, mask, token)
         else:
@@ -271,6 +288,8 @@ class Backbone(Model):
         y = o if self.readout is None else self.readout(o, token)
         if self.offset is not None:
             y = y + self.offset
+        if self.over_linear is not None:
+            return self.over_linear.forward(x, y[:, 0])
         return _pool(y, mask) if self.signature.per_sequence else y
 
     @property
@@ -286,6 +305,7 @@ class Backbone(Model):
     @property
     def traits(self) -> Traits:
         ordered = self.causal or self.conv > 1 or self.encoder.positions != "none"
+        ordered = ordered or self.over_linear is not None
         if ordered or not all(layer.mixer.equivariant for layer in self.backbone_layers):
             return Traits(rank=self.rank)
         return Traits(rank=self.rank, classes=frozenset([EQUIVARIANT]))
@@ -295,6 +315,8 @@ class Backbone(Model):
         layers = sum(layer.mixer.activations() for layer in self.backbone_layers)
         if self.has_blocks:
             layers += 4 * size * len(self.mixers)
+        if isinstance(self.encoder.embed, Patches):
+            layers += self.encoder.embed.features // 2 + 2 * size
         slopes = self.heads * size if self.readout_kind == "query" else 1
         return 4 * n * (layers + slopes * self.signature.output_size)
 
@@ -326,7 +348,8 @@ class Backbone(Model):
         names = dict.fromkeys(type(mixer).__name__ for mixer in self.mixers)
         del built["init_scale"]
         keys = " ".join(f"{key}={value}".lower() for key, value in built.items())
-        return f"{layers} of {' and '.join(names)} with {counted(self.heads, 'head')}; {keys}"
+        base = ", added to a linear forecast" if self.over_linear else ""
+        return f"{layers} of {' and '.join(names)} with {counted(self.heads, 'head')}{base}; {keys}"
 
     def spectrum(self) -> Float[Tensor, "heads k"] | None:
         """Heads with fewer singular values than others are filled up with zeros."""
@@ -383,6 +406,8 @@ class Backbone(Model):
 def _default_readout(signature: Signature, regression: bool) -> Readout:
     if regression:
         return "none"
+    if signature.horizon:
+        return "mlp"
     return "query" if signature.inputs == "bits" else "linear"
 
 
@@ -391,7 +416,7 @@ def _positions(given: bool | Positions | None, signature: Signature, conv: int) 
 
     `true` picks the kind that suits the inputs. Stored runs have it in their ids.
     """
-    tokens = signature.inputs == "tokens"
+    tokens = signature.inputs == "tokens" or bool(signature.horizon)
     if isinstance(given, str):
         return given
     if given or (given is None and tokens and not conv):

@@ -13,13 +13,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from minrank.data.arrays import CHUNK_NUMBERS, NAMES, NamedArrays, listed, read_arrays
-from minrank.data.columns import table_arrays
-from minrank.data.files import format_of, reading
+from minrank.data.arrays import CHUNK_NUMBERS, listed
+from minrank.data.forecast import Forecast
 from minrank.data.groups import require_groups, with_groups
-from minrank.data.layout import Dataset, MaskMeaning, Subset, Targets, interpret
+from minrank.data.layout import Dataset, MaskMeaning, Subset, Targets
 from minrank.data.metrics import NAMED, Metric
 from minrank.data.roles import ColumnKeys, Inputs, Names
+from minrank.data.source import Source
 from minrank.data.standardise import (
     Vocabulary,
     fit_units,
@@ -27,17 +27,24 @@ from minrank.data.standardise import (
     standardised,
     standardised_bytes,
 )
-from minrank.data.table import open_table
+from minrank.data.tokenizer import refuse_unused_size
 from minrank.data.units import Units
 from minrank.errors import MinrankError, counted
-from minrank.limits import Positive, Proportion, Seed, available_memory, require_memory
+from minrank.limits import Count, Positive, Proportion, Seed, available_memory, require_memory
 from minrank.signature import Signature, Split
 from minrank.tasks.base import Criterion, Task, loaded, position_mean, take
+from minrank.tasks.forecasts import (
+    constant,
+    forecast_criterion,
+    linear_forecast,
+    loss_of,
+    start_from_linear,
+)
 from minrank.tasks.own_metric import metric_criterion, named_metric
 
 _VARIANCE_TOLERANCE, _NAT_TOLERANCE = 1e-3, 0.02
-# The validation set is measured at every evaluation, so it stops growing when it has passed both.
-_ENOUGH_SEQUENCES, _ENOUGH_NUMBERS = 1000, 2**23
+_FOR_SENTENCES = {"trainer.max_steps": 600, "optimizer.lr": 0.003}
+_FOR_FORECASTS = {"trainer.max_steps": 1000, "optimizer.lr": 0.01}
 # The estimator keeps several copies of the data, in float64.
 _BYTES_TO_OBSERVE = 32
 # A chunk is copied a few times, in float64, as it is checked and standardised.
@@ -54,7 +61,7 @@ class FileTask(Task):
     fifth of the sequences. A null among the column keys is guessed from the columns' names.
 
     Args:
-        path: a .npz, .safetensors, .pt, CSV, JSON Lines or Parquet file, or a folder.
+        path: a .npz, .safetensors, .pt, CSV, JSON Lines or Parquet file, a folder, or a pattern.
         target_loss: the test loss that counts as solved, in Y's units or in nats.
         target_accuracy: for labels, the test accuracy that counts as solved.
         tolerance: with no target, how far a rank may trail the reference.
@@ -76,6 +83,12 @@ class FileTask(Task):
         group_column: sequences that share its value stay on one side of each split.
         encoding: of a table of text, such as `cp1251`.
         inputs: whether a lone input column holds `tokens`, or `vectors` of width 1.
+        text_column: a column of sentences.
+        tokenizer: for sentences: `bpe`, which is the default, `bytes`, a folder or a hub name.
+        vocab_size: the most tokens that a `bpe` may have.
+        horizon: forecast this many steps of `target_columns` from the last `seq_len`.
+        max_gap: in a forecast, how many steps apart two rows of a window may be. By default 1.
+        seq_len: the steps that a forecast sees, or the tokens at which a sentence is cut.
     """
 
     files = ("path",)
@@ -110,6 +123,12 @@ class FileTask(Task):
         group_column: str | None = None,
         encoding: str | None = None,
         inputs: Inputs = None,
+        text_column: str | None = None,
+        tokenizer: str | None = None,
+        vocab_size: Count | None = None,
+        horizon: Count | None = None,
+        max_gap: Annotated[float, Field(ge=1)] | None = None,
+        seq_len: Count | None = None,
     ) -> None:
         super().__init__()
         if target_loss is not None and target_accuracy is not None:
@@ -137,8 +156,12 @@ class FileTask(Task):
             target_columns=target_columns,
             split_column=split_column,
             group_column=group_column,
+            text_column=text_column,
             inputs=inputs,
         )
+        self._tokenizer, self._vocab_size, self._seq_len = tokenizer, vocab_size, seq_len
+        self._horizon, self._max_gap = horizon, max_gap
+        refuse_unused_size(tokenizer or "bpe", vocab_size)
         self._by_fraction: dict[float, tuple[Split, Split, Split]] = {}
 
     def generate(self) -> tuple[Split, Split]:
@@ -151,7 +174,8 @@ class FileTask(Task):
             return super().train_validation_test(fraction)
         if fraction not in self._by_fraction:
             train, validation = self._train_and_validation(fraction)
-            self._require_enough(train, validation)
+            if not self._forecast:
+                self._require_enough(train, validation)
             self._by_fraction[fraction] = (
                 standardised(train, self.units, self._vocabulary),
                 self._to_measure(validation),
@@ -190,20 +214,37 @@ class FileTask(Task):
         return "+".join(words) or None
 
     @property
+    def recipe(self) -> dict[str, float]:
+        if self._forecast:
+            return _FOR_FORECASTS
+        return _FOR_SENTENCES if self._data.tokenizer else {}
+
+    @property
     def signature(self) -> Signature:
         # Fitting the units finds the faults of scale.
-        signature, unknown = self._data.signature, self._units.unknown_token
+        signature, units = self._data.signature, self._units
+        size = signature.input_size if units.x_mean is None else len(units.x_mean)
         return replace(
             signature,
-            input_size=signature.input_size if unknown is None else unknown + 1,
+            input_size=size if units.unknown_token is None else units.unknown_token + 1,
             causal=self.causal or self.next_token,
         )
+
+    def setup(self, stage: str) -> None:
+        if self.recipe:
+            self.max_steps = int(self.recipe["trainer.max_steps"])
+            self.lr = self.recipe["optimizer.lr"]
+        super().setup(stage)
+        if self.trainer and stage == "fit":
+            start_from_linear(self.trainer.lightning_module, self, self.validation_fraction)
 
     @cached_property
     def criterion(self) -> Criterion:
         labelled = self.signature.outputs == "labels"
         if self.metric:
             return self._metric_criterion(self.metric)
+        if self._forecast and self.target_loss is None:
+            return forecast_criterion(self, self.tolerance, by_column=self._scales_columns)
         if self._scales_columns:
             tolerance = self.tolerance or _VARIANCE_TOLERANCE
             return Criterion(metric="relative_loss", tolerance=tolerance, baseline=1.0)
@@ -224,6 +265,8 @@ class FileTask(Task):
 
     def describe(self) -> str:
         data, signature = self._data, self.signature
+        if self._forecast:
+            return " ".join([self._forecast.describe(FileTask.validation_fraction), *data.notes])
         reading = (
             f"Read {self.path.name} as {len(data.train.rows)} training and "
             f"{len(data.test.rows)} test sequences of {signature.seq_len} "
@@ -243,7 +286,11 @@ class FileTask(Task):
 
     def observations(self) -> tuple[Tensor, Tensor] | None:
         data = self._data
-        if data.train.hiding or (data.train.scoring and not data.train.labelled):
+        if (
+            data.lacks_inputs
+            or data.train.hiding
+            or (data.train.scoring and not data.train.labelled)
+        ):
             return None
         parts = [part for part in data.parts if part.x.shape[1] == data.signature.seq_len]
         require_memory(
@@ -255,6 +302,12 @@ class FileTask(Task):
         x = torch.cat([part.inputs(part.rows) for part in parts])
         y = torch.cat([part.targets(part.rows) for part in parts])
         return x if data.tokens is None else x.long(), y if data.labels is None else y.long()
+
+    @position_mean
+    def loss(self, prediction: Tensor, batch: Split) -> Tensor:
+        if self._horizon:  # Each of a forecast's numbers may be missing by itself.
+            prediction, batch = prediction[..., None], batch | {"y": batch["y"][..., None]}
+        return super().loss(prediction, batch)
 
     @position_mean
     def metrics(self, prediction: Tensor, batch: Split) -> dict[str, float]:
@@ -284,9 +337,10 @@ class FileTask(Task):
         y = batch["y"]
         if not y.is_floating_point():
             return prediction, y
+        prediction, y = self.units.decode_y(prediction), self.units.decode_y(y)
         if "scored" in batch:
-            prediction, y = prediction[batch["scored"]], y[batch["scored"]]
-        return self.units.decode_y(prediction), self.units.decode_y(y)
+            return prediction[batch["scored"]], y[batch["scored"]]
+        return prediction, y
 
     def _metric_criterion(self, metric: Metric) -> Criterion:
         train, labelled = self.splits[0], self.signature.outputs == "labels"
@@ -298,22 +352,14 @@ class FileTask(Task):
         rows = np.random.default_rng(0).permutation(len(train["x"]))[:_SEQUENCES_FOR_A_METRIC]
         batch = take(train, torch.from_numpy(rows))
         guess = torch.zeros(*batch["y"].shape, *[self.signature.output_size] * labelled)
+        if self._forecast:
+            guess = linear_forecast(self, self.validation_fraction)(batch["x"])
         pair = self._as_the_user_has_them(guess, batch)
         return metric_criterion(metric, self.target_metric, self.tolerance, *pair)
 
     @cached_property
     def _data(self) -> Dataset:
-        with reading(self.path):
-            data = interpret(
-                self.path,
-                self._read_file(),
-                targets=self.targets,
-                per_sequence=self.per_sequence,
-                mask=self.mask,
-                next_token=self.next_token,
-                held_out=self.held_out,
-                seed=self.seed,
-            )
+        data = self._source.read(FileTask.validation_fraction)
         if self.target_accuracy is not None and data.labels is None:
             raise MinrankError(
                 f"task.target_accuracy needs labels, and Y in {self.path} is read as numbers. "
@@ -321,28 +367,33 @@ class FileTask(Task):
             )
         return data
 
-    def _read_file(self) -> NamedArrays:
-        kind = format_of(self.path)
-        if kind in ("parquet", "text"):
-            with open_table(self.path, kind, self.encoding) as table:
-                return table_arrays(
-                    table,
-                    self._column_keys,
-                    targets=self.targets,
-                    per_sequence=self.per_sequence,
-                    next_token=self.next_token,
-                )
-        for key, value in (vars(self._column_keys) | {"encoding": self.encoding}).items():
-            if value is not None:
-                raise MinrankError(
-                    f"task.{key} is for tables, and {self.path} holds arrays. Remove it"
-                    + (", and save an array named groups." if key == "group_column" else ".")
-                )
-        return read_arrays(self.path, ["X"] if self.next_token else ["X", "Y"], NAMES)
+    @cached_property
+    def _source(self) -> Source:
+        return Source(
+            path=self.path,
+            encoding=self.encoding,
+            columns=self._column_keys,
+            targets=self.targets,
+            per_sequence=self.per_sequence,
+            mask=self.mask,
+            next_token=self.next_token,
+            held_out=self.held_out,
+            seed=self.seed,
+            tokenizer=self._tokenizer,
+            vocab_size=self._vocab_size,
+            seq_len=self._seq_len,
+            horizon=self._horizon,
+            max_gap=self._max_gap,
+        )
+
+    @property
+    def _forecast(self) -> Forecast | None:
+        return self._source.forecast
 
     @cached_property
     def _units(self) -> Units:
-        return fit_units(self._data, self._vocabulary, by_column=self._scales_columns)
+        data = self._data
+        return data.units or fit_units(data, self._vocabulary, by_column=self._scales_columns)
 
     @cached_property
     def _vocabulary(self) -> Vocabulary | None:
@@ -356,7 +407,7 @@ class FileTask(Task):
         return (
             self.target_loss is None
             and signature.outputs == "vectors"
-            and signature.output_size > 1
+            and signature.output_size > (signature.horizon or 1)
             and (cls.loss, cls.metrics) == (FileTask.loss, FileTask.metrics)
             and cls.criterion is FileTask.criterion
         )
@@ -371,14 +422,13 @@ class FileTask(Task):
         return self._to_measure(self._data.test)
 
     def _to_measure(self, part: Subset) -> Split:
-        return with_groups(standardised(part, self.units), part.groups)
+        split = standardised(part, self.units)
+        if self._forecast:
+            return split | {"group": torch.from_numpy(self._forecast.blocks(part.rows))}
+        return with_groups(split, part.groups)
 
     def _train_and_validation(self, fraction: float) -> tuple[Subset, Subset]:
-        train, *others = self._data.parts
-        if len(others) == 2:
-            return train, others[0]
-        most = max(_ENOUGH_SEQUENCES, _ENOUGH_NUMBERS // train.row_numbers)
-        return train.divide(fraction, self.seed, most)
+        return self._source.train_and_validation(self._data, fraction)
 
     def _require_enough(self, train: Subset, validation: Subset) -> None:
         require_groups(str(self.path), [train.groups, validation.groups])
@@ -407,6 +457,8 @@ class FileTask(Task):
             train, test = map(self._label_counts, (self._data.train, self._data.test))
             guess = (train + 1) / (train + 1).sum()
             return -(test @ guess.log() / test.sum()).item()
+        if self._forecast:
+            return loss_of(constant, self._test_set)
         total, count = 0.0, 0
         for y in self._encoded_targets(self._data.test):
             total, count = total + y.double().square().sum().item(), count + y.numel()
@@ -421,7 +473,7 @@ class FileTask(Task):
     def _describe_inputs(self) -> str:
         size = self.signature.input_size
         if self.signature.inputs == "vectors":
-            return f"vectors of width {size}"
+            return f"vectors of width {self._data.signature.input_size}"
         if self.units.token_ids is None and self.units.token_names is None:
             return f"token ids under {size}"
         if self.units.unknown_token:

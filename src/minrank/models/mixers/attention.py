@@ -118,6 +118,12 @@ class SoftmaxMixer(_DenseMixer):
         )
         return o[..., : self.shape.value_size]
 
+    def last_output(self, x: Float[Tensor, "b n w"]) -> Float[Tensor, "b 1 outputs"]:
+        if type(self) is not SoftmaxMixer:  # A subclass may attend otherwise.
+            return super().last_output(x)
+        q, k, v = map(self.split_heads, (self.query(x[:, -1:]), self.key(x), self.value(x)))
+        return self.join_heads((self.scale * q @ k.mT).softmax(-1) @ v)
+
     def state_size(self) -> int:
         """Every key and every value."""
         return self.shape.seq_len * self.shape.heads * (self.shape.rank + self.shape.value_size)

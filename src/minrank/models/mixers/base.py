@@ -57,6 +57,10 @@ class Mixer(nn.Module):
         """Mix the tokens. `mask` is None, or False at padding, which no other position may see."""
         raise NotImplementedError
 
+    def last_output(self, x: Float[Tensor, "b n inputs"]) -> Float[Tensor, "b 1 outputs"]:
+        """Return the output at the last position, which is all that a forecast reads."""
+        return self.forward(x, None)[:, -1:]
+
     def state_size(self) -> int:
         """Return how many numbers must be kept about a sequence of `shape.seq_len` to go on."""
         raise NotImplementedError
