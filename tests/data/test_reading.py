@@ -266,7 +266,7 @@ def test_numbers_with_gaps_are_never_classes(gap, form):
     rows = labelled([0])
     for i, row in enumerate(rows):
         row["label"] = gap if i % 3 else form.format(1.37 * i)
-    task = FileTask(path=saved_as("csv", rows))
+    task = FileTask(path=saved_as("csv", rows), per_sequence=False)
     if gap == "not measured":
         with pytest.raises(MinrankError, match=f"row 3 of column label holds {gap!r}"):
             task.describe()

@@ -308,8 +308,13 @@ def _targets(
     first, lengths = roles.targets[0], sequences.lengths
     if roles.sequence:
         y = target_values(table, roles.targets, targets)
-        whole = _filled_within_sequences(y, sequences)
-        if per_sequence is not False and _is_repeated(table, roles, whole, sequences, per_sequence):
+        whole = _filled_within_sequences(y, sequences, said=bool(per_sequence))
+        may_repeat = per_sequence is not False
+        if (
+            may_repeat
+            and whole is not None
+            and _is_repeated(table, roles, whole, sequences, per_sequence)
+        ):
             return whole[sequences.first_rows], True
         return y[sequences.order], False
     if per_sequence is None and first.depth == 1:
@@ -338,13 +343,19 @@ def target_values(
     return y
 
 
-def _filled_within_sequences(y: np.ndarray, sequences: _RowOrder) -> np.ndarray:
-    """A sequence's one target may be written in only some of its rows."""
+def _filled_within_sequences(y: np.ndarray, sequences: _RowOrder, said: bool) -> np.ndarray | None:
+    """A sequence's one target may be written in only some of its rows: several, the first or the last."""
     missing, lengths = missing_targets(y)[sequences.order], sequences.lengths
     if not missing.any():
         return y
-    places = np.where(missing, -1, np.arange(len(y)))
-    known = np.maximum.reduceat(places, lengths.cumsum() - lengths).repeat(lengths)
+    places, starts = np.where(missing, -1, np.arange(len(y))), lengths.cumsum() - lengths
+    latest = np.maximum.reduceat(places, starts)
+    at_an_end = any(
+        ((latest < 0) | (latest == end)).all() for end in (starts, starts + lengths - 1)
+    )
+    if not at_an_end and not said and (~missing).sum() == (latest >= 0).sum():
+        return None
+    known = latest.repeat(lengths)
     gaps, filled = missing & (known >= 0), y.copy()
     filled[sequences.order[gaps]] = y[sequences.order[known[gaps]]]
     return filled
