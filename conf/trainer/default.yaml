@@ -1,7 +1,8 @@
 max_steps: null  # the budget; null takes the task's (teacher 1000, file 2000)
+max_epochs: null  # or the budget in passes over the training data
 batch_size: null  # sequences in a step; null takes the task's (32)
 early_stop: true  # false spends the whole budget
-eval_every: 50  # steps between measurements on the held-out data
+eval_every: null  # steps between measurements on the held-out data; null is 50, or more for large loaders
 gradient_clip: null  # the largest gradient norm, or 0 for any; null takes the task's (file 1)
 accelerator: auto  # auto, cpu, gpu or mps; auto takes CUDA where there is one
 checkpoint_seconds: 5.0  # time between checkpoints of an unfinished run

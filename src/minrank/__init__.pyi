@@ -44,6 +44,7 @@ from .tasks.base import Task as Task
 from .tasks.file import FileTask as FileTask
 from .tasks.group import Group as Group
 from .tasks.group import Parity as Parity
+from .tasks.loaders import Loaders as Loaders
 from .tasks.min_ip import MinIp as MinIp
 from .tasks.min_ip import Transcript as Transcript
 from .tasks.min_ip import Witness as Witness

@@ -4,7 +4,7 @@ import inspect
 import pkgutil
 import re
 import sys
-from collections.abc import Callable
+import zlib
 from contextlib import suppress
 from functools import cache
 from typing import Any, get_type_hints
@@ -58,17 +58,32 @@ def mixer_name(mixer: str | type) -> str:
     return MIXER_NAMES.get(ours[1], path) if ours else path
 
 
-def name_of(definition: Callable[..., Any]) -> str:
+def name_of(definition: Any, role: str = "model") -> str:
     """Return the name under which a class or a function is stored, and `resolve` finds it.
 
     One that was made inside a function, or has been redefined since, is known to this process only.
+    So is a lambda or any other object, which is named after its `role`.
     """
-    name = public_name(f"{definition.__module__}.{definition.__qualname__}")
+    if inspect.isclass(definition) or inspect.isroutine(definition):
+        path = f"{definition.__module__}.{definition.__qualname__}"
+        name = public_name(path.replace("<lambda>", f"<{role}>"))
+    else:
+        name = f"__main__.<{role}{_options_of(definition) if callable(definition) else ''}>"
     if (found := _imported(name)) is definition or name.startswith("minrank."):
         _given.pop(name, None)
     else:
         _given[name] = definition, found
     return name
+
+
+def _options_of(function: object) -> str:
+    """Tell apart the objects of a library's class, whose code is not hashed, such as two F1 scores."""
+    options = sorted(
+        (name, value)
+        for name, value in getattr(function, "__dict__", {}).items()
+        if name[0] != "_" and name != "training" and isinstance(value, str | int | float)
+    )
+    return f" {type(function).__name__} {zlib.crc32(repr(options).encode()):08x}"
 
 
 def resolve(name: str) -> object:

@@ -73,7 +73,6 @@ def test_a_file_that_is_never_closed_is_named(monkeypatch):
     ("key", "meant"),
     [
         ("trainer.gpus", None),
-        ("trainer.max_epochs", None),
         ("model.tie_embeddings", None),
         ("model.hidden_size", None),
         ("model.depth", None),

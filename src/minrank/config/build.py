@@ -1,5 +1,6 @@
 """Builds the task, the model and the optimizer that a run's settings describe."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -22,14 +23,17 @@ from minrank.config.run_settings import (
 )
 from minrank.config.schema import locate, show
 from minrank.constructors import parameters
+from minrank.data.loaders import OwnDraws
 from minrank.data.shards import shards_of, text_shards_of
 from minrank.errors import OUR_BUG, MinrankError, did_you_mean, first_line
 from minrank.limits import require_memory
 from minrank.models.base import Model, cosine
 from minrank.models.hybrid import MIXERS, Hybrid
 from minrank.models.mixers.base import Mixer
+from minrank.models.user import UserModel
 from minrank.signature import Signature
 from minrank.tasks.base import Task
+from minrank.tasks.loaders import Loaders
 from minrank.tasks.text import Text
 
 _TOO_LARGE = re.compile("overflow|memory|allocate|too (big|large)|exceed", re.IGNORECASE)
@@ -86,6 +90,18 @@ def task_revision(settings: TaskSettings, memory: int) -> str | None:
     return _revisions[key]
 
 
+def steps_in_a_pass(task: Task, trainer: TrainerSettings) -> int | None:
+    """Return the steps of one pass over the training data, or None for a stream of unknown length."""
+    if isinstance(task, Loaders):
+        batches = task.parts(trainer.validation)[0].batched(trainer.batch_size).length
+    else:
+        train = (
+            task.train_validation_test(trainer.validation) if trainer.validation else task.splits
+        )
+        batches = max(1, len(train[0]["x"]) // trainer.batch_size)
+    return batches and math.ceil(batches / trainer.accumulate_grad_batches)
+
+
 def forget_tasks() -> None:
     _recent_tasks.clear()
     _revisions.clear()
@@ -118,24 +134,41 @@ def is_built_in(*choices: Choice) -> bool:
     )
 
 
-def model_class(target: object) -> tuple[type[Model], dict[str, list[type[Mixer]]]]:
+def model_class(target: object) -> tuple[type[Model], dict[str, Any]]:
     """Return the model that a `_target_` stands for, and the arguments that come with it.
 
     A mixer stands for the backbone with that mixer in every layer.
     """
     cls = locate("model", target)
+    if is_users_module(cls):
+        return UserModel, {"_function": target}
     if issubclass(cls, Mixer):
         return Hybrid, {"mixers": [cls]}
     if not issubclass(cls, Model):
-        raise MinrankError(f"The model {target} must subclass Model or Mixer, and it does not.")
+        raise MinrankError(
+            f"The model {target} must subclass Model, Mixer or torch.nn.Module, and it does not."
+        )
     return cls, {}
+
+
+def is_users_module(model: object) -> bool:
+    """Whether it is a function that makes a module, or a module's class that is not built on ours."""
+    if isinstance(model, torch.nn.Module):
+        raise MinrankError(
+            "model= is a module of one size. Give its class, or a function from a size to a module, "
+            "such as lambda rank: Net(head_dim=rank)."
+        )
+    if isinstance(model, type):
+        return issubclass(model, torch.nn.Module) and not issubclass(model, Model | Mixer)
+    return callable(model)
 
 
 def build_model(spec: RunSettings, signature: Signature) -> Model:
     """Return the model at its start. It is given the task's signature and nothing else of it."""
     cls, implied = model_class(spec.model.target)
     arguments = nest(flatten("model", spec.model.name, spec.model.arguments)).get("model", {})
-    with torch.random.fork_rng(devices=[]):
+    # A user's constructor may also draw from NumPy or Python.
+    with OwnDraws(spec.seed).drawing() if cls is UserModel else torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(spec.seed)
         return cls(signature=signature, rank=spec.rank, **implied, **arguments)
 

@@ -9,7 +9,14 @@ from typing import Any, TypeVar
 import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 
-from minrank.config.build import callback_configs, hash_argument, model_class, task_revision
+from minrank.config.build import (
+    callback_configs,
+    checked_task,
+    hash_argument,
+    model_class,
+    steps_in_a_pass,
+    task_revision,
+)
 from minrank.config.catalog import CONFIG, Settings, flatten, section, with_public_names
 from minrank.config.own_code import code_of, source_hash
 from minrank.config.run_settings import (
@@ -38,13 +45,16 @@ from minrank.models.base import Model
 from minrank.models.families import read_fields
 from minrank.models.hybrid import Hybrid, find_mixer
 from minrank.models.pretraining import Transformers
+from minrank.models.user import UserModel, arguments_of, size_argument
 from minrank.tasks.base import Task
+from minrank.tasks.loaders import Loaders
 
 Point = Mapping[str, Any]
 AnyChoice = TypeVar("AnyChoice", bound=Choice)
 Hashes = dict[Path, str]
 """The files that have been read already."""
 
+EPOCHS = "trainer.max_epochs"
 # Lightning's own short names.
 _SHORT_PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 
@@ -59,6 +69,7 @@ def revised(spec: RunSettings, point: Point, memory: int) -> RunSettings:
     if revision := task_revision(spec.task, memory):
         arguments = spec.task.arguments | {"revision": revision}
         spec = replace(spec, task=replace(spec.task, arguments=arguments))
+    spec = _fitted_to_the_data(spec, point, memory)
     # A stored run's config has them.
     for key in (key for key in DERIVED if key in point):
         group, _, name = key.partition(".")
@@ -72,6 +83,35 @@ def revised(spec: RunSettings, point: Point, memory: int) -> RunSettings:
     return spec
 
 
+def _fitted_to_the_data(spec: RunSettings, point: Point, memory: int) -> RunSettings:
+    """Fill in what follows from the data's size. Epochs are stored as steps."""
+    epochs = check_value(EPOCHS, point.get(EPOCHS), Count | None)
+    if not epochs and not locate("task", spec.task.target).streams:
+        return spec
+    task, trainer = checked_task(spec.task, memory), spec.trainer
+    if isinstance(task, Loaders):
+        train, validation, _ = task.parts(trainer.validation)
+        if train.has_own_batches:
+            if point.get("trainer.batch_size") not in (None, train.batch_size):
+                raise MinrankError(
+                    f"Your DataLoader has batches of {train.batch_size}, so trainer.batch_size would "
+                    "do nothing. Remove it, or give the Dataset."
+                )
+            trainer = replace(trainer, batch_size=train.batch_size)
+        if point.get("trainer.eval_every") is None:
+            # Evaluation then takes about a sixth of the time at most.
+            batches = validation.batched(trainer.batch_size).length or 0
+            trainer = replace(trainer, eval_every=max(trainer.eval_every, 2 * batches))
+    if epochs:
+        if not (steps := steps_in_a_pass(task, trainer)):
+            raise MinrankError(
+                f"{EPOCHS} needs training data of known length. Set trainer.max_steps."
+            )
+        most = trainer.max_steps if point.get("trainer.max_steps") is not None else epochs * steps
+        trainer = replace(trainer, max_steps=min(most, epochs * steps))
+    return replace(spec, trainer=trainer)
+
+
 def draft(point: Point, hashes: Hashes) -> RunSettings:
     """Return the run but for its task's revision, and so without reading the data."""
     point = with_public_names(point)
@@ -79,6 +119,7 @@ def draft(point: Point, hashes: Hashes) -> RunSettings:
     recipe = {
         "trainer.max_steps": task.max_steps,
         "trainer.batch_size": task.batch_size,
+        "trainer.eval_every": TrainerSettings.eval_every,
         "trainer.gradient_clip": task.gradient_clip,
         "trainer.validation": task.validation_fraction,
         "optimizer.lr": task.lr,
@@ -138,6 +179,8 @@ def _with_code(group: str, choice: AnyChoice) -> AnyChoice:
 def _complete_model(point: Point) -> Choice:
     """A model whose mixers are chosen by a key takes those mixers' keys too."""
     model, implied = model_class(point.get("model._target_"))
+    if model is UserModel:
+        return Choice(**_choice(point, "model"), arguments=_users_arguments(point))
     arguments = check_arguments(point, "model", model, skip=("signature", "rank", *implied))
     if issubclass(model, Hybrid):
         for mixer in map(find_mixer, (arguments | implied).get("mixers") or []):
@@ -145,6 +188,30 @@ def _complete_model(point: Point) -> Choice:
     if issubclass(model, Transformers):
         arguments = _with_fields(arguments, point)
     return Choice(**_choice(point, "model"), arguments=arguments)
+
+
+def _users_arguments(point: Point) -> Settings:
+    """Return those that are given. The defaults are part of the code, and need not be plain values."""
+    function, given = locate("model", point["model._target_"]), section(point, "model")
+    known, size = arguments_of(function), size_argument(function)
+    takes_any = any(own.kind is own.VAR_KEYWORD for own in known.values())
+    for name, own in known.items():
+        is_variadic = own.kind in (own.VAR_KEYWORD, own.VAR_POSITIONAL)
+        if own.default is own.empty and not is_variadic and name != size.name:
+            given.setdefault(name, MISSING)
+    arguments = {
+        name: check_value(f"model.{name}", value, Any)
+        for name, value in given.items()
+        if (name in known or takes_any) and name not in ("_target_", CODE, "rank")
+    }
+    try:
+        json.dumps(arguments)
+    except TypeError as error:
+        raise MinrankError(
+            f"model.* keys are stored with the run, so they take only plain values ({error}). "
+            "Pass the others in a lambda."
+        ) from error
+    return arguments
 
 
 def _with_fields(arguments: Settings, point: Point) -> Settings:
@@ -218,7 +285,7 @@ def _trainer_revision(trainer: TrainerSettings) -> str | None:
 
 def refuse_unread_keys(points: Iterable[Point], runs: Collection[Settings]) -> None:
     read = {key for settings in runs for key in settings}
-    read.update(DERIVED)
+    read.update(DERIVED, [EPOCHS])
     for point in points:
         for key, value in point.items():
             if key not in read and (key not in TASK_SIZES or value is not None):

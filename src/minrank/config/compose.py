@@ -344,15 +344,19 @@ def _refuse_merged_choices(override: Override) -> None:
 
 def _refuse_namesakes(given: Mapping[str, list[Any]]) -> None:
     """A run stores the name of its class, and finds the class by it."""
-    named: dict[str, type] = {}
+    named: dict[str, object] = {}
     for key, values in given.items():
         for value in values:
             for cls in value if isinstance(value, list | tuple) else [value]:
-                if isinstance(cls, type) and named.setdefault(name_of(cls), cls) is not cls:
+                if _is_definition(key, cls) and named.setdefault(name_of(cls), cls) is not cls:
                     raise MinrankError(
                         f"{key} has two classes named {name_of(cls)}. Give each a __qualname__ "
                         "of its own, or make their difference an argument."
                     )
+
+
+def _is_definition(key: str, value: object) -> bool:
+    return isinstance(value, type) or (key == "model" and callable(value))
 
 
 def _choosing_lines(chosen: Settings) -> list[str]:
@@ -360,7 +364,7 @@ def _choosing_lines(chosen: Settings) -> list[str]:
     lines = []
     for group in _CHOICES:
         name = chosen.get(group)
-        if group in chosen and not isinstance(name, type) and (name or group != "experiment"):
+        if group in chosen and not _is_definition(group, name) and (name or group != "experiment"):
             if not isinstance(name, str | int | list | None):
                 raise MinrankError(
                     f"{group} must be a name or a class. Give its arguments in `settings`."
@@ -376,9 +380,10 @@ def _choosing_lines(chosen: Settings) -> list[str]:
 def _with_python_values(point: Settings, chosen: Settings) -> Settings:
     """These may be classes, paths or arrays, which no config can hold."""
     for group in GROUPS:
-        if isinstance(cls := chosen.get(group), type):
+        if _is_definition(group, cls := chosen.get(group)):
             point = {k: v for k, v in point.items() if not k.startswith(prefix(group))}
-            point |= flatten(group, cls.__name__, {"_target_": name_of(cls)})
+            name = getattr(cls, "__name__", "own").replace("<lambda>", "own")
+            point |= flatten(group, name, {"_target_": name_of(cls)})
     for key, value in chosen.items():
         if key in _CHOICES or (PLUGIN in point and key.startswith(prefix(LAUNCHER))):
             continue

@@ -265,6 +265,8 @@ def own_targets(settings: Mapping[str, Any], group: str) -> tuple[str, ...]:
     own = {key: value for key, value in settings.items() if key.startswith(f"{group}.")}
     mixers = own.get("model.mixers")
     names = [*_targets(own), *(mixers if isinstance(mixers, list | tuple) else [])]
+    if str(own.get("task._target_")).startswith("minrank."):
+        names += [own.get("task.loss"), own.get("task.metric")]
     dotted = {name for name in names if isinstance(name, str) and package_of(name) != name}
     return tuple(sorted(name for name in dotted if package_of(name) not in FRAMEWORKS))
 
@@ -304,6 +306,8 @@ def why_superseded(settings: Settings, key: str) -> str:
         return f"the {CODE_GROUPS[group]}'s code was not recorded then"
     if name == CODE:
         return f"the {CODE_GROUPS[group]}'s code has changed"
+    if key == "task.revision" and settings["task._target_"] == "minrank.Loaders":
+        return "the data have changed"
     return f"minrank has corrected {'the training' if group == 'trainer' else 'the task'}"
 
 

@@ -16,8 +16,8 @@ from minrank.errors import MinrankError, did_you_mean, first_line
 Checked = TypeVar("Checked")
 
 
-def locate(group: str, target: object) -> type:
-    """Import the class that a `_target_` names."""
+def locate(group: str, target: object) -> Any:
+    """Import the class that a `_target_` names. A model's may be a function."""
     if target is None:
         raise MinrankError(f"The chosen {group} has no _target_. Name its class in its YAML file.")
     try:
@@ -27,7 +27,7 @@ def locate(group: str, target: object) -> type:
             f"Cannot import {target} for the {group} ({first_line(error)}). Check its _target_, "
             "and that its module is installed or in the --config-dir folder."
         ) from error
-    if not isinstance(found, type):
+    if not (callable(found) if group == "model" else isinstance(found, type)):
         raise MinrankError(f"{prefix(group)}_target_={target} is not a class.")
     return found
 

@@ -3,7 +3,7 @@
 import inspect
 import sysconfig
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -47,7 +47,7 @@ def unpack(batch: Any, model: nn.Module | None = None) -> Unpacked:
         return Unpacked((batch,), {})
     args, target = (tuple(batch[:-1]), batch[-1]) if len(batch) > 1 else (tuple(batch), None)
     if model is not None and len(args) == 1:
-        x, names = args[0], _argument_names(type(model))
+        x, names = args[0], _argument_names(type(model).forward)
         if isinstance(x, Mapping) and x.keys() & names:
             return Unpacked((), dict(x), target)
         if isinstance(x, list | tuple) and 1 < len(x) <= len(names):
@@ -56,8 +56,8 @@ def unpack(batch: Any, model: nn.Module | None = None) -> Unpacked:
 
 
 @cache
-def _argument_names(cls: type[nn.Module]) -> tuple[str, ...]:
-    return tuple(inspect.signature(cls.forward).parameters)[1:]
+def _argument_names(forward: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(forward).parameters)[1:]
 
 
 def call(model: nn.Module, batch: Any, *, with_target: bool = False) -> Any:
@@ -66,12 +66,15 @@ def call(model: nn.Module, batch: Any, *, with_target: bool = False) -> Any:
     nanoGPT predicts only the last position without it, and T5 needs it for its decoder.
     """
     own = unpack(batch, model)
-    kwargs = own.kwargs
-    if with_target:
-        free = _argument_names(type(model))[len(own.args) :]
-        asked = [name for name in _TARGET_ARGUMENTS if name in free and name not in kwargs]
-        kwargs = kwargs | dict.fromkeys(asked[:1], own.target)
-    return model(*own.args, **kwargs)
+    name = target_argument(model, batch) if with_target else None
+    return model(*own.args, **own.kwargs, **({name: own.target} if name else {}))
+
+
+def target_argument(model: nn.Module, batch: Any) -> str | None:
+    """Return the argument by which the model asks for the target, unless an input fills it."""
+    own = unpack(batch, model)
+    free = set(_argument_names(type(model).forward)[len(own.args) :]) - own.kwargs.keys()
+    return next((name for name in _TARGET_ARGUMENTS if name in free), None)
 
 
 def logits(output: Any) -> Tensor:

@@ -82,7 +82,8 @@ class Survey:
     largest_input: int = 0
     largest_target: int = 0
     """Of whole numbers, which are tokens and labels."""
-    longest: int = 1
+    lengths: set[int] = field(default_factory=set)
+    """Of the first input's second axis."""
     is_binary: bool = True
     """Whether every target is 0 or 1."""
 
@@ -352,14 +353,17 @@ def _contents(batch: Any) -> bytes:
 def _add(survey: Survey, batch: Any) -> None:
     size, own = examples_in(batch), unpack(batch)
     survey.examples, survey.batches = survey.examples + size, survey.batches + 1
-    inputs, targets = tensors([own.args, own.kwargs]), tensors(own.target)
+    inputs, targets = (
+        tensors([own.kwargs.get("input_ids"), own.args, own.kwargs]),
+        tensors(own.target),
+    )
     if rows := [
         _bytes(x).reshape(size, -1) for x in inputs if x.numel() and x.shape[:1] == (size,)
     ]:
         rows += [_bytes(y).reshape(size, -1) for y in targets if y.shape[:1] == (size,)]
         survey.fingerprints += [hash(row.tobytes()) for row in np.hstack(rows)]
     for x in inputs[:1]:
-        survey.longest = max(survey.longest, *x.shape[1:2], 1)
+        survey.lengths.update(x.shape[1:2])
         if not x.is_floating_point():
             survey.largest_input = max(survey.largest_input, int(x.max()))
     for y in targets[:1]:

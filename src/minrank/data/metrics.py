@@ -60,7 +60,7 @@ def _mismatch(prediction: Tensor, target: Tensor) -> MinrankError:
 
 
 def usual_losses(prediction: Tensor, target: Tensor, *, binary: bool = False) -> Tensor:
-    """Return each target's loss: cross-entropy for whole numbers, 0 where ignored, and else squared error.
+    """Return each target's loss: cross-entropy for whole numbers, 0 where negative, and else squared error.
 
     With `binary`, floats are 0 or 1, and the prediction is their logit.
     """
@@ -70,7 +70,8 @@ def usual_losses(prediction: Tensor, target: Tensor, *, binary: bool = False) ->
             return functional.binary_cross_entropy_with_logits(prediction, target, reduction="none")
         return (prediction - target).square()
     scores = class_logits(prediction, target).reshape(target.numel(), -1)
-    losses = functional.cross_entropy(scores, target.flatten().long(), reduction="none")
+    labels = target.flatten().long()
+    losses = functional.cross_entropy(scores, labels.where(labels >= 0, IGNORED), reduction="none")
     return losses.view(target.shape)
 
 
@@ -78,7 +79,7 @@ def _scored(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """Return the logits and the label of each position that has one."""
     if target.is_floating_point() and not ((target == 0) | (target == 1)).all():
         raise MinrankError("This metric needs labels, and the targets are numbers. Choose mae.")
-    counts = target != IGNORED
+    counts = target >= 0
     return class_logits(prediction, target)[counts], target[counts].long()
 
 
@@ -149,7 +150,7 @@ class Metric:
                 prediction, target = _scored(prediction, target)
             function.reset()
             function.update(prediction, target)
-            return _number(self.name, function.compute())  # type: ignore[func-returns-value]
+            return _number(self.name, function.compute())
 
     def checked(self, prediction: Tensor, target: Tensor) -> float:
         """Return the metric, or say with the shapes and the user's line why there is none."""

@@ -1,6 +1,7 @@
 """Checks runs before anything trains, packs them into stacks, and says what a launcher of them is."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -25,12 +26,14 @@ from minrank.config.complete import (
     revised,
 )
 from minrank.config.run_settings import TASK_SIZES, RunSettings, flat_task
-from minrank.errors import MinrankError
+from minrank.errors import MinrankError, UnsupportedRank
 from minrank.limits import available_memory, require_memory
 from minrank.models.base import Model
+from minrank.models.user import UserModel
 from minrank.signature import Signature, Split
 from minrank.store.out import OutFolder
 from minrank.tasks.base import Task
+from minrank.tasks.loaders import Loaders
 from minrank.training.evaluation import (
     activations,
     has_position_means,
@@ -38,6 +41,7 @@ from minrank.training.evaluation import (
     splits_of,
 )
 from minrank.training.events import Emit, Finished
+from minrank.training.own_batches import require_fit, require_optimizer_is_used, tried_module
 from minrank.training.probing import require_causal
 
 # Weights, gradients and two moments, each in the run and in its stack, and a checkpoint.
@@ -95,21 +99,38 @@ class Launcher:
         return True
 
 
-def plan(points: Sequence[Point], memory: int, others: Sequence[Settings] = ()) -> list[PlannedRun]:
+def plan(
+    points: Sequence[Point],
+    memory: int,
+    others: Sequence[Settings] = (),
+    skipped: list[RunSettings] | None = None,
+) -> list[PlannedRun]:
     """Return a run for each distinct point. Raises on the first thing that could not work.
 
-    A key may go unread here if one of the `others`, the rest of the same sweep, reads it.
+    A key may go unread here if one of the `others`, the rest of the same sweep, reads it. The runs
+    that a model which `skips_rejected_sizes` rejects go into `skipped`, unless none is left.
     """
     hashes: Hashes = {}
     drafts = [draft(point, hashes) for point in points]
     refuse_unread_keys(points, [*others, *(spec.flat for spec in drafts)])
     tried: dict[tuple[str, ...], PlannedRun] = {}
+    rejected: dict[tuple[str, ...], UnsupportedRank] = {}
     # Task by task, so that each one's data are read once.
     for index in sorted(range(len(drafts)), key=lambda index: drafts[index].task_key):
         spec = drafts[index] = revised(drafts[index], points[index], memory)
-        if _kind(spec) not in tried:
-            tried[_kind(spec)] = _try_out(spec, memory)
-    specs = {spec.run_id: spec for spec in drafts}
+        if _kind(spec) not in tried and _kind(spec) not in rejected:
+            try:
+                tried[_kind(spec)] = _try_out(spec, memory)
+            except UnsupportedRank as error:
+                if skipped is None or not model_class(spec.model.target)[0].skips_rejected_sizes:
+                    raise
+                rejected[_kind(spec)] = error
+    if skipped is not None:
+        skipped += [spec for spec in drafts if _kind(spec) in rejected]
+        taken = {spec.model.name for spec in drafts if _kind(spec) in tried}
+        for spec in (spec for spec in skipped if spec.model.name not in taken and not others):
+            raise rejected[_kind(spec)]
+    specs = {spec.run_id: spec for spec in drafts if _kind(spec) in tried}
     return [replace(tried[_kind(spec)], spec=spec) for spec in specs.values()]
 
 
@@ -119,6 +140,13 @@ def plan_task(point: Point) -> tuple[Task, Settings]:
     settings = complete_task(own, {})
     refuse_unread_keys([own], [flat_task(settings)])
     return checked_task(settings, available_memory()), flat_task(settings)
+
+
+def tried_model(spec: RunSettings, task: Task) -> Model:
+    """Return the model, or raise UnsupportedRank. Only a user's module gets weights and a batch."""
+    if model_class(spec.model.target)[0] is UserModel:
+        return tried_module(spec, task)
+    return meta_model(spec, task.signature)
 
 
 def meta_model(spec: RunSettings, signature: Signature) -> Model:
@@ -145,20 +173,33 @@ def _kind(spec: RunSettings) -> tuple[str, ...]:
 def _try_out(spec: RunSettings, memory: int) -> PlannedRun:
     """Build the run's parts, and work out the memory that they need."""
     task = checked_task(spec.task, memory)
-    model = meta_model(spec, task.signature)
+    model, predicted_bytes = tried_model(spec, task), 0
+    if isinstance(model, UserModel):
+        require_optimizer_is_used(spec, model, task)
+        predicted_bytes = require_fit(model, task)
+    elif task.streams:
+        predicted_bytes = require_fit(build_model(spec, task.signature), task)
     data_bytes = task.memory() or sum(a.nbytes for split in task.splits for a in split.values())
     weights = sum(tensor.nbytes for tensor in model.state_dict().values())
     built_in = is_built_in(spec.model, spec.task)
     with building(f"task={spec.task.name}", built_in=built_in):
         splits = splits_of(task, model, spec.trainer.validation)
     train = splits.train
-    batch_size = min(spec.trainer.batch_size, len(train["x"]))
+    batch_size = min(spec.trainer.batch_size, sys.maxsize if task.streams else len(train["x"]))
     model_bytes = _COPIES_OF_WEIGHTS * weights + 4 * batch_size * activations(model, train)
     if spec.trainer.precision == "64-true":
         model_bytes *= 2
     evaluated = max(
         _evaluation_bytes(task, model, part) for part in (splits.validation, splits.test) if part
     )
+    if isinstance(task, Loaders) and not has_position_means(task):
+        examples = max(part.examples or 0 for part in task.parts(spec.trainer.validation)[1:])
+        require_memory(
+            (evaluated := 3 * predicted_bytes * examples),
+            memory,
+            f"Giving your metric or loss all {examples:,} predictions at once",
+            "Give smaller validation and test parts, or judge by the usual loss or by 'accuracy'.",
+        )
     run = PlannedRun(spec, model_bytes, data_bytes, working_bytes=evaluated + _TRAINER_BYTES)
     require_memory(
         run.estimate,
@@ -168,7 +209,8 @@ def _try_out(spec: RunSettings, memory: int) -> PlannedRun:
         "Lower rank, seq_len or trainer.batch_size.",
     )
     with building(f"model={spec.model.name}", built_in=built_in):
-        require_causal(spec, model, train)
+        if not (task.streams and isinstance(model, UserModel)):
+            require_causal(spec, model, train)
     with building(f"optimizer={spec.optimizer.name}"):
         build_optimizer(spec, [torch.zeros(1, 1, requires_grad=True)])
     build_callbacks(spec)

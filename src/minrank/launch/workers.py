@@ -155,7 +155,8 @@ def _forker_for(specs: Sequence[RunSettings], device: torch.device, emit: Emit) 
 def require_importable(specs: Iterable[RunSettings], who: str) -> None:
     if any(map(_names_a_scripts_class, specs)):
         raise MinrankError(
-            f"{who} cannot import a class from a script or notebook. Move it to a module."
+            f"{who} cannot import a class from a script or notebook, a lambda, or data in memory. "
+            "Move the class or function to a module, and give data= as a function there."
         )
 
 

@@ -51,7 +51,7 @@ def cosine(progress: float) -> float:
 class _PlainData:
     """Stands in for the task when a Trainer is given a DataLoader, or a datamodule of another kind."""
 
-    lr = _DEFAULT_RATE
+    lr, streams = _DEFAULT_RATE, False
 
     def loss(self, prediction: Tensor, batch: Split) -> Tensor:
         y = batch["y"]
@@ -86,6 +86,9 @@ class Model(LightningModule):
 
     is_timed: ClassVar[bool] = False
     """Whether a verdict gives the measured time of a forward pass, which differs from call to call."""
+
+    skips_rejected_sizes: ClassVar[bool] = False
+    """Whether a sweep goes on without a rank that raises UnsupportedRank. A search always does."""
 
     given_arguments: dict[str, Any]
 

@@ -4,16 +4,15 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from minrank.config.build import is_users_module
 from minrank.config.catalog import LAUNCHER, Settings
 from minrank.config.complete import Hashes, refuse_unread_keys
 from minrank.config.hosting import Host
 from minrank.config.own_code import code_held
 from minrank.config.schema import from_keys
-from minrank.data.arrays import Arrays
 from minrank.errors import MinrankError
 from minrank.launch.plan import PlannedRun, plan
-from minrank.models.base import Model
-from minrank.models.mixers.base import Mixer
+from minrank.models.user import size_argument
 from minrank.search.keys import SearchKeys
 from minrank.search.results import SearchResults
 from minrank.search.state import SearchState
@@ -24,6 +23,7 @@ from minrank.store.run import is_faulty
 from minrank.sweeps.api import python_points
 from minrank.sweeps.evaluation import confirm, score_again, stored_fits
 from minrank.sweeps.execution import Execution, Request, executing, unfinished
+from minrank.sweeps.given import AnyModel, Data, Measure
 from minrank.sweeps.grid import SweepOutcome
 from minrank.sweeps.record import Sweep
 from minrank.sweeps.timing import time_answers
@@ -33,9 +33,14 @@ from minrank.verdicts.evidence import EFFORT, SearchFacts
 
 def find(
     *,
-    model: str | type[Model | Mixer] = "softmax",
+    model: AnyModel = "softmax",
     task: str | type[Task] | None = None,
-    data: PathName | Arrays | None = None,
+    data: Data | None = None,
+    loss: Measure | None = None,
+    metric: str | Measure | None = None,
+    higher_is_better: bool | None = None,
+    target: float | None = None,
+    tolerance: float | None = None,
     settings: Mapping[str, Any] | None = None,
     grid: Mapping[str, Iterable[Any]] | None = None,
     out: PathName | None = None,
@@ -46,9 +51,17 @@ def find(
     """Search for the smallest rank, for each combination of `grid`.
 
     Args:
-        model: a name from conf/model, or a subclass of `Model` or `Mixer`.
+        model: a name from conf/model, a function from a size to a module, or a module's class.
         task: a name from conf/task, or a subclass of `Task`. By default `teacher`.
-        data: a file or a pair of arrays (X, Y). It stands for `task=file`.
+        data: a file, a pair of arrays (X, Y), a Dataset, a DataLoader, a dict of those under
+            `train`, `validation` and `test`, a LightningDataModule, or a function that returns any
+            of the last four.
+        loss: a function of (prediction, target). By default it follows the targets' type.
+        metric: what is judged: such a function, a torchmetrics `Metric`, or `accuracy`, `f1`,
+            `auroc` or `mae`. By default it is the loss.
+        higher_is_better: by default the metric is tried on right and wrong predictions.
+        target: the test metric that counts as solved.
+        tolerance: with no target, how far a size may trail the reference.
         settings: other keys of the command line, and the search's own, such as `find.seeds`.
         grid: keys to sweep, each with its values, such as `{"seq_len": [8, 16]}`.
         out: the folder for the results. The same one resumes. By default a new one under outputs/.
@@ -56,12 +69,26 @@ def find(
         launcher: `stacked`, `basic` or `slurm`.
         progress: whether to print progress and the verdicts.
     """
-    fixed = {"model": model, "task": task, "out": out, "logger": logger, LAUNCHER: launcher}
+    judging: Settings = {"loss": loss, "metric": metric, "higher_is_better": higher_is_better}
+    judging |= {"target": target, "tolerance": tolerance}
+    fixed: Settings = {
+        "model": model,
+        "task": task,
+        "out": out,
+        "logger": logger,
+        LAUNCHER: launcher,
+    }
     fixed |= {key: value for key, value in (settings or {}).items() if not key.startswith("find.")}
     own = {key: value for key, value in (settings or {}).items() if key not in fixed}
     search = from_keys(SearchKeys, own, "find")
+    if search.key != "rank" and callable(model) and is_users_module(model):
+        # The argument that gets the rank keeps its own default.
+        default = size_argument(model).default
+        fixed = ({"rank": default} if type(default) is int else {}) | fixed
     return run_search(
-        python_points(fixed, grid or {}, data, "search"), search, print if progress else None
+        python_points(fixed, grid or {}, data, judging, "search"),
+        search,
+        print if progress else None,
     ).sweep
 
 
@@ -84,7 +111,7 @@ def run_search(
     results = SearchResults(request.folder(kind="search"))
     with executing(results, launcher, request.logger, shown=bool(show)) as execution:
         for state in states:
-            if state.why_bracket:
+            if state.why_bracket and not state.is_users:
                 execution.note(
                     f"Each size trains from scratch (find.method=bracket), because {state.why_bracket}."
                 )
@@ -143,7 +170,7 @@ def _rounds(
     stopped: dict[SearchState, str] = {}
     started, trained = time.monotonic(), list[PlannedRun]()
     for state in states:
-        if state.relative:
+        if state.relative or state.adapts:
             state.study.fits = stored_fits(results.folder, state.spec, execution.note)
 
     def write_facts(running: Collection[SearchState]) -> None:

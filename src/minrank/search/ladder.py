@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
 
+from minrank.search.recipe import improves
 from minrank.search.study import FINE_TUNING_RATE, Changes, Rounds, Study, Trial
 from minrank.verdicts.baselines import weak_reference
 from minrank.verdicts.rules import SizeResults, judge_sizes
@@ -83,6 +84,14 @@ class Ladder:
     has_control: bool
     """Whether the model's attention can be switched off."""
     most_runs: int
+    scouts: bool = False
+    """Whether runs are so costly that one seed first finds the border, by bisection. Those runs
+    only choose which sizes are judged."""
+    retries: bool = False
+    """Whether a size that seems too small gets twice the budget, if that helps it. The reference
+    has been shown to gain nothing by that."""
+    longer: dict[int, bool] = field(default_factory=dict)
+    """Whether it helped, for each size that was retried."""
     seeds: dict[int, int] = field(default_factory=dict)
     """How many each size gets."""
     from_scratch: set[int] = field(default_factory=set)
@@ -92,6 +101,8 @@ class Ladder:
     def rounds(self) -> Rounds:
         top = self.reference.rank
         rungs = {self.study.at_least(2**power) for power in range(top.bit_length())}
+        if self.scouts:
+            rungs = yield from self._scout()
         self.seeds = dict.fromkeys(sorted({*rungs, top}), self.study.seeds)
         self.from_scratch, self.fine_tuned = {top}, {top}
         upper_steps = 0
@@ -110,9 +121,14 @@ class Ladder:
             failing = _likely_too_small(results, evidence.sign)
             if failing and self._split_gap_under(min(s for s in self.seeds if s > failing)):
                 continue
+            if failing and self.retries and failing not in self.longer:
+                yield from self._retry(failing)
+                continue
+            if self.scouts and not failing and self._split_gap_under(min(self.seeds)):
+                continue
             assert results.enough is not None
             if (
-                results.enough < top
+                (results.enough < top or self.scouts)
                 and upper_steps < _MOST_UPPER_STEPS
                 and self._split_gap_under(results.enough)
             ):
@@ -124,14 +140,44 @@ class Ladder:
             if not self._add_seeds(results) and not self._add_from_scratch(results.enough):
                 return
 
+    def _scout(self) -> Generator[list[Trial], None, set[int]]:
+        """Return the sizes on each side of the border, and one well above it."""
+        study, low, high = self.study, 0, self.reference.rank
+        references = [replace(self.reference, seed=seed) for seed in range(study.seeds)]
+        yield references
+        evidence = study.evidence(references)
+        if not evidence.by_size or weak_reference(evidence, "validation"):
+            return {study.sizes[0]}
+        worst = evidence.sign * evidence.mean(evidence.usable_runs, "validation") + evidence.slack
+        while gap := study.between(low, high):
+            size = min(gap, key=lambda size: abs(size**2 - max(low, 1) * high))
+            yield [trial := replace(self.reference, rank=size)]
+            is_usable = bool(study.best_first([trial]))
+            if (
+                is_usable
+                and evidence.sign * evidence.value(study.runs[trial], "validation") <= worst
+            ):
+                high = size
+            else:
+                low = size
+        return {low or high, high, study.at_least(2 * high)}
+
+    def _retry(self, size: int) -> Rounds:
+        """Its worst seed shows whether the size only learns slowly."""
+        self.longer[size] = False
+        for worst in self.study.best_first([t for t in self._starts() if t.rank == size])[-1:]:
+            yield [longer := replace(worst, length=2 * worst.length)]
+            self.longer[size] = improves(self.study, longer, worst)
+
     def judged(self) -> list[Trial]:
         asked = self._starts() + self._fine_tunings() + self._truncations()
         return [t for t in asked if t in self.study.runs and _ATTENTION_OFF not in t.changes]
 
     def _starts(self) -> list[Trial]:
         return [
-            replace(self.reference, rank=size, seed=seed)
+            replace(self.reference, rank=size, seed=seed, length=times * self.reference.length)
             for size, count in self.seeds.items()
+            for times in ((1, 2) if self.longer.get(size) else (1,))
             for seed in range(count)
             if size in self.from_scratch or not self.truncates
         ]

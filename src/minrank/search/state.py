@@ -1,25 +1,29 @@
 """One model on one task, while the search for its smallest size goes on."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from minrank.config.build import checked_task
+from minrank.config.build import checked_task, is_users_module
 from minrank.config.catalog import Settings
-from minrank.config.complete import Hashes, complete
+from minrank.config.complete import EPOCHS, Hashes, complete
 from minrank.config.run_settings import RunSettings
+from minrank.config.schema import locate
 from minrank.errors import MinrankError, did_you_mean
 from minrank.models.backbone import Backbone
 from minrank.models.pretraining import Transformers
+from minrank.models.user import UserModel, arguments_of
 from minrank.prediction.api import predict_task
 from minrank.search.bracket import Bracket
 from minrank.search.descent import bracket_rounds, descend, make_safe, next_size_from_scratch
 from minrank.search.keys import SearchKeys, SearchMethod
 from minrank.search.ladder import Ladder, tune
+from minrank.search.recipe import beyond_the_rates, lengthen
 from minrank.search.results import question_asked, question_of
-from minrank.search.sizes import Sizes
+from minrank.search.sizes import LARGEST_REFERENCE, Sizes
 from minrank.search.study import Changes, Rounds, Study, Trial
+from minrank.store.run import Run
 from minrank.tasks.base import Task
 from minrank.verdicts.evidence import SearchFacts
 from minrank.verdicts.verdict import Verdict
@@ -47,11 +51,20 @@ class SearchState:
         earlier: Sequence[SearchFacts],
     ) -> None:
         """`earlier` are the searches that the folder holds. One that is asked again keeps its method."""
-        self.point, self.search, self.key = point, search, search.key
+        self.search, self.key = search, search.key
+        self.point = point = _with_users_size(point, self.key)
         self.spec = complete(point, hashes)
         _require_size_key(self.key, point, self.spec, hashes)
         task = checked_task(self.spec.task, memory)
+        self.sizes = Sizes(self.spec, task, self.key, search.max_rank)
+        self.model, self.is_users = self.sizes.some_model, self.sizes.is_users
         self.signature, self.relative = task.signature, task.criterion.target is None
+        self.adapts = self.is_users or task.streams
+        """Whether no recipe is known for this model and these data, so that the search finds one."""
+        self.sets_rate = not (isinstance(self.model, UserModel) and self.model.has_own_optimizer)
+        self.lengthens = self.adapts and all(
+            point.get(key) is None for key in ("trainer.max_steps", EPOCHS)
+        )
         if (
             point.get("trainer.validation") is None
             and not self.spec.trainer.validation
@@ -62,8 +75,6 @@ class SearchState:
         self.validates = self.spec.trainer.validation is not None
         self.confirms = not self.validates and not self.relative and task.draws_fresh
 
-        self.sizes = Sizes(self.spec, task, self.key)
-        self.model = self.sizes.smallest_model
         bound = task.bound(self.model.traits) if self.key == "rank" else None
         self.proven = bound.lower_bound if bound else None
         self.constructed = bound.constructed_rank if bound else None
@@ -74,9 +85,13 @@ class SearchState:
         before = [facts.method for facts in earlier if question_asked(facts) == self.question]
         self.method, self.why_bracket = self._method(before)
         seeds = _SEEDS_FOR_INTERVALS if self.relative else _SEEDS
+        self._known_sizes: dict[Changes, list[int]] = {}
         self.study = Study(size_key=self.key, sizes=self._sizes(()), seeds=search.seeds or seeds)
         self.ladder: Ladder | None = None
         self.tuned: Settings = {}
+        self._usual = Trial(0, 0)
+        """The rate and the length that trials are multiples of."""
+        self._tuning: list[Run] = []
         self._rounds = self._choose_rounds()
         self._wanted: list[Trial] = []
         self._from_scratch: list[Trial] = []
@@ -109,12 +124,13 @@ class SearchState:
         return trials
 
     def settings(self, trial: Trial) -> Settings:
-        usual = self.spec.optimizer.lr
+        usual, length = self.spec.optimizer.lr, trial.length * self._usual.length
+        rate = trial.rate * self._usual.rate if self.sets_rate else 1
         own = {
             self.key: trial.rank,
             "seed": (self.spec.seed + trial.seed) % 2**32,
-            "optimizer.lr": usual if trial.rate == 1 else float(f"{usual * trial.rate:.3g}"),
-            "trainer.max_steps": math.ceil(round(self.spec.trainer.max_steps * trial.length, 6)),
+            "optimizer.lr": usual if rate == 1 else float(f"{usual * rate:.3g}"),
+            "trainer.max_steps": math.ceil(round(self.spec.trainer.max_steps * length, 6)),
             "trainer.start_from": trial.parent,
         }
         return self.point | own | dict(trial.changes)
@@ -127,7 +143,9 @@ class SearchState:
             judged = self.ladder.judged() if self.ladder else []
             controls = self.ladder.controls() if self.ladder else []
         return SearchFacts(
-            run_ids=[runs[trial].run_id for trial in judged],
+            run_ids=list(
+                dict.fromkeys(r.run_id for r in [*self._tuning, *map(runs.get, judged)] if r)
+            ),
             control_ids=[runs[trial].run_id for trial in controls],
             unjudged_ids=[
                 run.run_id for t, run in runs.items() if t not in judged + controls + later
@@ -156,6 +174,10 @@ class SearchState:
             yield from self._tune_and_compare()
             return
         study = self.study
+        if self.adapts:
+            # From here on, the reference's rate and budget are the usual ones.
+            self._usual = replace((yield from self._tune({})), changes=())
+            self._tuning, study.runs = list(study.runs.values()), {}
         bracket = Bracket(
             ranks=study.sizes,
             start=self._start(),
@@ -169,13 +191,25 @@ class SearchState:
         if self.confirms or self.validates:
             yield from make_safe(study, truncates=self.method == "descent")
 
-    def _tune_and_compare(self) -> Rounds:
-        choices, tune_rate = self._untuned(), self.point.get("optimizer.lr") is None
-        reference = yield from tune(self.study, choices, tune_rate, lambda c: self._sizes(c)[-1])
+    def _tune(self, choices: Settings) -> Generator[list[Trial], None, Trial]:
+        """Return the reference's first run."""
+        study, tune_rate = self.study, self.sets_rate and self.point.get("optimizer.lr") is None
+        reference = yield from tune(study, choices, tune_rate, lambda c: self._sizes(c)[-1])
+        if self.adapts and tune_rate:
+            reference = yield from beyond_the_rates(study, reference)
+        if self.lengthens:
+            yield [reference]
+            reference = yield from lengthen(study, reference)
         chosen = self.settings(reference)
         self.tuned = {key: chosen.get(key) for key in choices}
         if tune_rate:
             self.tuned["optimizer.lr"] = chosen["optimizer.lr"]
+        if self.lengthens:
+            self.tuned["trainer.max_steps"] = chosen["trainer.max_steps"]
+        return reference
+
+    def _tune_and_compare(self) -> Rounds:
+        reference = yield from self._tune(self._untuned())
         self.study.sizes = self._sizes(reference.changes)
         self.ladder = Ladder(
             study=self.study,
@@ -184,6 +218,8 @@ class SearchState:
             has_control=isinstance(self.model, Backbone | Transformers)
             and self.spec.flat.get("model.attention", False) is None,
             most_runs=self.search.max_runs,
+            scouts=self.is_users,
+            retries=self.is_users and self.lengthens,
         )
         yield from self.ladder.rounds()
 
@@ -232,13 +268,25 @@ class SearchState:
         return None
 
     def _sizes(self, changes: Changes) -> list[int]:
-        return self.sizes.between(self.proven, self.search.max_rank, changes)
+        if changes not in self._known_sizes:
+            self._known_sizes[changes] = self.sizes.between(self.proven, changes)
+        return self._known_sizes[changes]
 
     def _start(self) -> list[int]:
         sizes, at_least = self.study.sizes, self.study.at_least
         if self.guess:
             return [at_least(self.guess)]
         return [sizes[0], at_least(self.constructed or 4 * sizes[0])]
+
+
+def _with_users_size(point: Settings, key: str) -> Settings:
+    """The searched argument of a user's function starts from its default, which is the reference."""
+    function = locate("model", point.get("model._target_"))
+    if not key.startswith("model.") or point.get(key) is not None or not is_users_module(function):
+        return point
+    argument = arguments_of(function).get(key.removeprefix("model."))
+    default = argument.default if argument and argument.default is not argument.empty else None
+    return point | {key: LARGEST_REFERENCE if default is None else default}
 
 
 def _require_size_key(key: str, point: Settings, spec: RunSettings, hashes: Hashes) -> None:

@@ -1,20 +1,16 @@
 """Sweeps from Python."""
 
 from collections.abc import Iterable, Mapping
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from minrank.config.catalog import LAUNCHER, Settings
-from minrank.data.arrays import Arrays, pack
 from minrank.errors import MinrankError
-from minrank.models.base import Model
-from minrank.models.mixers.base import Mixer
 from minrank.render import vega
 from minrank.render.results import open_results
-from minrank.store.files import write_atomic
 from minrank.store.out import OutFolder, PathName
 from minrank.store.run import Run
+from minrank.sweeps.given import AnyModel, Data, Measure, task_keys
 from minrank.sweeps.grid import SweepOutcome, run_grid
 from minrank.sweeps.record import Sweep
 from minrank.sweeps.results import SweepResults
@@ -24,9 +20,14 @@ from minrank.tasks.base import Task
 def sweep(
     *,
     rank: int | Iterable[int],
-    model: str | type[Model | Mixer] = "softmax",
+    model: AnyModel = "softmax",
     task: str | type[Task] | None = None,
-    data: PathName | Arrays | None = None,
+    data: Data | None = None,
+    loss: Measure | None = None,
+    metric: str | Measure | None = None,
+    higher_is_better: bool | None = None,
+    target: float | None = None,
+    tolerance: float | None = None,
     seed: int | Iterable[int] = 0,
     settings: Mapping[str, Any] | None = None,
     grid: Mapping[str, Iterable[Any]] | None = None,
@@ -40,9 +41,17 @@ def sweep(
     Args:
         rank: the query-key size of a head, or several.
         seed: the model's start and the order of batches, or several.
-        model: a name from conf/model, or a subclass of `Model` or `Mixer`.
+        model: a name from conf/model, a function from a size to a module, or a module's class.
         task: a name from conf/task, or a subclass of `Task`. By default `teacher`.
-        data: a file or a pair of arrays (X, Y). It stands for `task=file`.
+        data: a file, a pair of arrays (X, Y), a Dataset, a DataLoader, a dict of those under
+            `train`, `validation` and `test`, a LightningDataModule, or a function that returns any
+            of the last four.
+        loss: a function of (prediction, target). By default it follows the targets' type.
+        metric: what is judged: such a function, a torchmetrics `Metric`, or `accuracy`, `f1`,
+            `auroc` or `mae`. By default it is the loss.
+        higher_is_better: by default the metric is tried on right and wrong predictions.
+        target: the test metric that counts as solved.
+        tolerance: with no target, how far a size may trail the reference.
         settings: other keys of the command line, such as `{"task.true_rank": 3}`.
         grid: keys to sweep, each with its values, such as `{"seq_len": [8, 16]}`.
         out: the folder for the results. The same one resumes. By default a new one under outputs/.
@@ -51,16 +60,23 @@ def sweep(
         progress: whether to print progress and the verdicts.
     """
     axes = {"rank": rank, "seed": seed, **(grid or {})}
+    judging: Settings = {"loss": loss, "metric": metric, "higher_is_better": higher_is_better}
+    judging |= {"target": target, "tolerance": tolerance}
     fixed = {"model": model, "task": task, "out": out, "logger": logger, LAUNCHER: launcher}
-    return _run(fixed | dict(settings or {}), axes, data, progress).sweep
+    return _run(fixed | dict(settings or {}), axes, data, judging, progress).sweep
 
 
 def train(
     *,
     rank: int,
-    model: str | type[Model | Mixer] = "softmax",
+    model: AnyModel = "softmax",
     task: str | type[Task] | None = None,
-    data: PathName | Arrays | None = None,
+    data: Data | None = None,
+    loss: Measure | None = None,
+    metric: str | Measure | None = None,
+    higher_is_better: bool | None = None,
+    target: float | None = None,
+    tolerance: float | None = None,
     seed: int = 0,
     settings: Mapping[str, Any] | None = None,
     out: PathName | None = None,
@@ -72,16 +88,26 @@ def train(
     Args:
         rank: the query-key size of a head.
         seed: the model's start and the order of batches.
-        model: a name from conf/model, or a subclass of `Model` or `Mixer`.
+        model: a name from conf/model, a function from a size to a module, or a module's class.
         task: a name from conf/task, or a subclass of `Task`. By default `teacher`.
-        data: a file or a pair of arrays (X, Y). It stands for `task=file`.
+        data: a file, a pair of arrays (X, Y), a Dataset, a DataLoader, a dict of those under
+            `train`, `validation` and `test`, a LightningDataModule, or a function that returns any
+            of the last four.
+        loss: a function of (prediction, target). By default it follows the targets' type.
+        metric: what is judged: such a function, a torchmetrics `Metric`, or `accuracy`, `f1`,
+            `auroc` or `mae`. By default it is the loss.
+        higher_is_better: by default the metric is tried on right and wrong predictions.
+        target: the test metric that counts as solved.
+        tolerance: with no target, how far a size may trail the reference.
         settings: other keys of the command line, such as `{"task.true_rank": 3}`.
         out: the folder for the results. The same one resumes. By default a new one under outputs/.
         logger: `wandb`, or `csv` for the files alone.
         progress: whether to print progress and the verdicts.
     """
+    judging: Settings = {"loss": loss, "metric": metric, "higher_is_better": higher_is_better}
+    judging |= {"target": target, "tolerance": tolerance}
     fixed = {"model": model, "task": task, "out": out, "logger": logger, "rank": rank, "seed": seed}
-    outcome = _run(fixed | dict(settings or {}), {}, data, progress)
+    outcome = _run(fixed | dict(settings or {}), {}, data, judging, progress)
     for run in outcome.sweep.runs:
         if run.run_id in outcome.run_ids:
             return run
@@ -99,27 +125,22 @@ def load_sweep(out: PathName) -> Sweep:
 
 
 def python_points(
-    fixed: Settings, axes: Mapping[str, Any], data: PathName | Arrays | None, kind: str
+    fixed: Settings, axes: Mapping[str, Any], data: Data | None, judging: Settings, kind: str
 ) -> list[Settings]:
-    """Compose a Python call as the command line is. Arrays go into `out`, a folder of this `kind`."""
+    """Compose a Python call as the command line is, for a folder of this `kind`."""
     from minrank.config.compose import Composer  # Hydra is slow to import, and only this needs it.
 
     vega.prefetch()
-    fixed["task"] = fixed["task"] or ("teacher" if data is None else "file")
-    if isinstance(data, str | PathLike):
-        fixed["task.path"] = data
-    elif data is not None:
-        folder = OutFolder.create(fixed["out"] and Path(fixed["out"]), "data", kind)
-        fixed |= {"out": folder.path, "task.path": _store(data, folder.path)}
+    fixed = fixed | task_keys(fixed, data, judging, kind)
     swept = {key: _values(values) for key, values in axes.items()}
     given = {key: [value] for key, value in fixed.items() if key not in swept} | swept
     return Composer(interpolate=False).points(given, multirun=True)
 
 
 def _run(
-    fixed: Settings, axes: Mapping[str, Any], data: PathName | Arrays | None, progress: bool
+    fixed: Settings, axes: Mapping[str, Any], data: Data | None, judging: Settings, progress: bool
 ) -> SweepOutcome:
-    return run_grid(python_points(fixed, axes, data, "sweep"), print if progress else None)
+    return run_grid(python_points(fixed, axes, data, judging, "sweep"), print if progress else None)
 
 
 def _values(values: Any) -> list[Any]:
@@ -127,11 +148,3 @@ def _values(values: Any) -> list[Any]:
     return (
         list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
     )
-
-
-def _store(data: Arrays, folder: Path) -> Path:
-    """Keep arrays beside their results, where a resumed sweep or a cluster can read them."""
-    name, contents = pack(data)
-    path = folder / name
-    write_atomic(path, contents)
-    return path

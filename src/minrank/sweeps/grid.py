@@ -1,22 +1,26 @@
 """A sweep over a grid of settings, from the request to the published answer."""
 
 import shlex
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
-from minrank.config.build import build_task
+from minrank.config.build import build_task, model_class
 from minrank.config.catalog import Settings
 from minrank.config.complete import Hashes, complete
 from minrank.config.hosting import Host, Work
 from minrank.config.own_code import code_held
+from minrank.config.run_settings import RunSettings
 from minrank.launch.plan import PlannedRun, plan
+from minrank.models.user import UserModel
 from minrank.store.out import OutFolder, nearby
 from minrank.sweeps.evaluation import add_baselines, confirm, score_again
 from minrank.sweeps.execution import Request, executing, unfinished
 from minrank.sweeps.record import Sweep
 from minrank.sweeps.results import SweepResults
 from minrank.sweeps.timing import time_answers
+from minrank.training.own_batches import require_size_matters
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,11 @@ def run_grid(
         host: Hydra, if it is to start the work. Its sweeper may then propose other points.
     """
     host, request = host or Host(), Request.of(points)
-    launcher, runs = request.launcher, _checked(request)
+    skipped: list[RunSettings] = []
+    launcher, runs = request.launcher, _checked(request, (), skipped)
+    for spec in {run.spec.model.name: run.spec for run in runs}.values():
+        if model_class(spec.model.target)[0] is UserModel:
+            require_size_matters(spec, build_task(spec.task))
     request.comparison.check([run.spec.flat for run in runs])
     if host.is_tuning:
         criteria = [build_task(run.spec.task).criterion for run in runs]
@@ -57,7 +65,7 @@ def run_grid(
         return folder.run(run.spec.run_id).path.name
 
     def train(batch: Sequence[Settings]) -> None:
-        planned = runs if batch is points else _checked(Request.of(batch), runs)
+        planned = runs if batch is points else _checked(Request.of(batch), runs, skipped)
         run_ids.extend(map(stored_id, planned))
         asked.extend(planned)
         execution.train(planned)
@@ -77,7 +85,10 @@ def run_grid(
             show(f"Collect the results with: minrank report {shlex.quote(nearby(folder.path))}")
 
     with executing(SweepResults(folder), launcher, request.logger, shown=bool(show)) as execution:
-        execution.results.write_comparison(request.comparison)
+        ranks = defaultdict[str, list[int]](list)
+        for name, rank in sorted({(spec.model.name, spec.rank) for spec in skipped}):
+            ranks[name].append(rank)
+        execution.results.write_comparison(replace(request.comparison, skipped=dict(ranks)))
         objective = partial(_objective, folder, {})
         host.run(
             Work(folder=folder.path, points=points, train=train, finish=finish, objective=objective)
@@ -91,9 +102,13 @@ def run_grid(
     )
 
 
-def _checked(request: Request, whole: Sequence[PlannedRun] = ()) -> list[PlannedRun]:
+def _checked(
+    request: Request, whole: Sequence[PlannedRun], skipped: list[RunSettings]
+) -> list[PlannedRun]:
     """A batch may hold keys that only other runs of the `whole` sweep read."""
-    runs = plan(request.points, request.launcher.memory(), [run.spec.flat for run in whole])
+    runs = plan(
+        request.points, request.launcher.memory(), [run.spec.flat for run in whole], skipped
+    )
     request.launcher.check(runs)
     return runs
 

@@ -87,7 +87,9 @@ class Judging:
             groups[json.dumps(labels.group(run.settings))].append(run)
         judged = []
         for group, members in groups.items():
-            evidence, said = Evidence(members, scores, effort=self.effort), []
+            skipped = {*self.comparison.skipped.get(members[0].settings["model"], [])}
+            rejected = sorted(skipped - {run.rank for run in members})
+            evidence, said = Evidence(members, scores, effort=self.effort, rejected=rejected), []
             if self.comparison.tune and evidence.by_size:
                 evidence, choice = tuned(evidence, self.comparison.tune)
                 said.append(choice)

@@ -59,6 +59,9 @@ class Task(LightningDataModule):
     files: ClassVar[tuple[str, ...]] = ()
     """The arguments that name files. Their contents go into the run's id."""
 
+    streams: ClassVar[bool] = False
+    """Whether its splits are only samples of a user's loaders."""
+
     is_timed: bool = False
     """Whether a verdict gives the measured time of a forward pass, which differs from call to call."""
 

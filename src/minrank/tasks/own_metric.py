@@ -1,10 +1,12 @@
 """Judging a task by a metric that the user names or gives."""
 
+import torch
 from torch import Tensor
 
 from minrank.constructors import resolve
 from minrank.data.batches import users_code
 from minrank.data.metrics import Metric
+from minrank.errors import MinrankError
 from minrank.tasks.base import Criterion
 
 _TOLERANCE = 0.01
@@ -21,21 +23,38 @@ def named_metric(name: str, higher_is_better: bool | None) -> Metric:
     return metric
 
 
+def jittered(prediction: Tensor, y: Tensor) -> Tensor:
+    """A constant has no correlation with anything, and some metrics are NaN for it."""
+    noise = torch.randn(prediction.shape, generator=torch.Generator().manual_seed(0))
+    return prediction + 1e-3 * noise * (y.std().nan_to_num() if y.is_floating_point() else 1)
+
+
 def metric_criterion(
-    metric: Metric, target: float | None, tolerance: float | None, guess: Tensor, y: Tensor
+    metric: Metric,
+    target: float | None,
+    tolerance: float | None,
+    guess: Tensor | None = None,
+    y: Tensor | None = None,
 ) -> Criterion:
-    """`guess` is a prediction of the targets `y` that knows nothing of the inputs.
+    """`guess` is a constant prediction of the targets `y`, if there is one that the metric takes.
 
     The usual tolerance is 0.01, and for an error in the targets' units, 1% of that guess's.
     """
-    level = metric.checked(guess, y)
-    maximize = bool(metric.directed(guess, y).higher_is_better)
-    has_units = y.is_floating_point() and not maximize and level
-    usual = float(f"{_TOLERANCE * abs(level):.2g}") if has_units else _TOLERANCE
+    usual = _TOLERANCE
+    if guess is not None and y is not None:
+        prediction = jittered(guess, y)
+        level, metric = metric.checked(prediction, y), metric.directed(prediction, y)
+        if y.is_floating_point() and not metric.higher_is_better and level:
+            usual = float(f"{_TOLERANCE * abs(level):.2g}")
+    elif metric.higher_is_better is None or not (metric.higher_is_better or tolerance or target):
+        raise MinrankError(
+            f"Which way and on what scale the metric {metric.name} is better cannot be told from "
+            "these targets. Give higher_is_better=, and tolerance= or target=."
+        )
     return Criterion(
         metric=metric.name,
         target=target,
-        maximize=maximize,
+        maximize=bool(metric.higher_is_better),
         tolerance=tolerance or usual,
         absolute=True,
     )

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -73,6 +74,11 @@ def fit_baselines(task: Task, fraction: float | None) -> Fits:
         return {}
     level = _level(sample, signature)
     models: dict[str, Model] = {"constant": Constant(signature=signature, level=level)}
+    if task.streams:
+        # Nothing says that a user's targets may follow from later positions, or what their loss is.
+        signature = replace(signature, causal=True)
+        if signature.outputs == "vectors":
+            _descended(models["constant"], task, sample, sample)
     if fraction:
         fitting, validation = sample, _some(judged[0], signature)
     else:  # The test set must not choose the fit.
@@ -162,9 +168,7 @@ def _ridge(
 
 
 @torch.enable_grad()
-def _descended(
-    model: LinearModel, task: Task, fitting: Split, validation: Split
-) -> tuple[float, LinearModel]:
+def _descended(model: Model, task: Task, fitting: Split, validation: Split) -> tuple[float, Model]:
     """Fit by L-BFGS, and return the least validation loss and its model. Stopping there regularises."""
     optimizer = torch.optim.LBFGS(
         model.parameters(),

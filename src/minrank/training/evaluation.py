@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,13 +14,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from minrank.config.run_settings import RunSettings
-from minrank.data.metrics import resampled
+from minrank.data.metrics import joined, resampled
 from minrank.models.backbone import Backbone
 from minrank.models.base import Model, predict
 from minrank.signature import IGNORED, Split
 from minrank.store.run import Scores
 from minrank.tasks.base import Task, loaded, scored_counts, take
+from minrank.tasks.loaders import Stream
 from minrank.tasks.overlaps import OverlapTask
+from minrank.training.own_batches import predicted
 
 _LABELS_AT_ONCE = 2**18
 EVALUATION_NUMBERS = 2**22
@@ -38,6 +41,13 @@ class RunData:
     """What is measured during training."""
     test: Split | None = None
     """What is read once, at the end. Without it the validation set is the held-out data."""
+
+    def batched(self, size: int) -> "RunData":
+        """Return a user's Datasets in batches of this size."""
+        if not isinstance(self.train, Stream):
+            return self
+        streams: Any = filter(None, (self.train, self.validation, self.test))
+        return RunData(*(Stream(own, own.part.batched(size)) for own in streams))
 
 
 _known: WeakKeyDictionary[Task, dict[tuple[float | None, bool], RunData]] = WeakKeyDictionary()
@@ -104,6 +114,8 @@ class Measured:
     is_finite: bool
     scores: NDArray[np.float64] | None = None
     """A number for each sequence. Their mean is the criterion's metric, and their spread its noise."""
+    count: int = 0
+    """The sequences."""
 
 
 @torch.no_grad()
@@ -112,8 +124,9 @@ def measure(
 ) -> Measured:
     """`scores` also asks for those, and their standard error, if the metric is a mean of them."""
     metric, totals, count = task.criterion.metric, defaultdict[str, float](float), 0.0
-    by_sequence, is_finite = [], True
+    by_sequence, is_finite, sequences = [], True, 0
     for prediction, batch in predictions(model, task, split, device):
+        sequences += int(batch["example"][-1]) + 1 if "example" in batch else len(prediction)
         found = {"loss": task.loss(prediction, batch).item()}
         is_finite = is_finite and bool(prediction.sum().isfinite())
         if is_finite:
@@ -128,25 +141,29 @@ def measure(
     metrics = {name: total / (count or 1) for name, total in totals.items()}
     metrics["loss"] *= scale
     if not is_finite or not by_sequence:
-        return Measured(metrics if is_finite else {"loss": metrics["loss"]}, is_finite)
+        return Measured(
+            metrics if is_finite else {"loss": metrics["loss"]}, is_finite, count=sequences
+        )
     values, weights = (torch.cat(part).double() for part in zip(*by_sequence, strict=True))
     if metric == "loss":
         values = scale * values
     mean = (values * weights).sum() / weights.sum()
     if not math.isclose(mean, metrics[metric], rel_tol=_ROUNDING):
         # Such as a task's own loss that is a root mean square, or its own balanced accuracy.
-        return Measured(metrics, is_finite)
+        return Measured(metrics, is_finite, count=sequences)
     # The first-order effect of each sequence on a weighted mean.
     effects = ((values - mean) * weights / weights.mean()).numpy()
-    by_group = np.bincount(groups_of(split), weights=effects)
+    by_group = np.bincount(groups_of(split, sequences), weights=effects)
     metrics["standard_error"] = float(np.linalg.norm(by_group)) / len(effects)
-    return Measured(metrics, is_finite, metrics[metric] + effects)
+    return Measured(metrics, is_finite, metrics[metric] + effects, sequences)
 
 
-def groups_of(split: Split) -> NDArray[np.int64]:
+def groups_of(split: Split, count: int) -> NDArray[np.int64]:
     """Return each sequence's group, numbered from 0. Sequences of different groups are independent."""
+    if isinstance(split, Stream):
+        return split.part.groups(count)
     if "group" not in split:
-        return np.arange(len(split["x"]))
+        return np.arange(count)
     return np.unique(split["group"].numpy(), return_inverse=True)[1]
 
 
@@ -167,13 +184,32 @@ def predictions(
     model: Model, task: Task, split: Split, device: torch.device
 ) -> Iterator[tuple[Tensor, Split]]:
     """Yield a batch at a time if the task's measurements can be averaged, and else all at once."""
+    if has_position_means(task):
+        yield from _by_batch(model, task, split, device)
+    else:
+        prediction, whole = _all_at_once(model, task, split, device)
+        yield prediction, loaded(whole)
+
+
+def _by_batch(
+    model: Model, task: Task, split: Split, device: torch.device
+) -> Iterator[tuple[Tensor, Split]]:
+    if isinstance(split, Stream):
+        return (predicted(model, task, batch, device) for batch in split.part)
     rows = torch.arange(len(split["x"])).split(sequences_at_once(model, split))
     batches = (take(split, own) for own in rows)
-    predicted = ((predict(model, inputs_on(batch, device)).cpu(), batch) for batch in batches)
-    if has_position_means(task):
-        yield from predicted
-    else:
-        yield torch.cat([prediction for prediction, _ in predicted]), loaded(split)
+    return ((predict(model, inputs_on(batch, device)).cpu(), batch) for batch in batches)
+
+
+def _all_at_once(
+    model: Model, task: Task, split: Split, device: torch.device
+) -> tuple[Tensor, Split]:
+    """Of a stream only the targets are kept, with the `example` that each row is of."""
+    batches = _by_batch(model, task, split, device)
+    if not isinstance(split, Stream):
+        return torch.cat([prediction for prediction, _ in batches]), split
+    prediction, y, examples = joined((own, batch["y"]) for own, batch in batches)
+    return prediction, {"y": y, "example": torch.from_numpy(examples)}
 
 
 def inputs_on(batch: Split, device: torch.device) -> Split:
@@ -190,6 +226,7 @@ def score_splits(
     missing = _SEEN_SEQUENCES - len(splits.validation["x"]) - len(splits.test["x"])
     # A lone training sequence says nothing of the spread of a group's mean.
     is_alike = "group" not in splits.test and splits.train.keys() == splits.test.keys()
+    is_alike = is_alike and not task.streams
     if missing > 1 and is_alike and isinstance(splits.train["x"], Tensor):  # Not too large to load.
         rows = np.random.default_rng(0).permutation(len(splits.train["x"]))[:missing]
         some = take(splits.train, torch.from_numpy(rows))
@@ -204,26 +241,28 @@ def score(
     """Return the metrics on one split, and its scores under `name`."""
     measured = measure(model, task, split, device, scores=True)
     value = measured.metrics.get(task.criterion.metric, math.nan)
-    scores: Scores = {name: np.full(len(split["x"]), value)}
+    scores: Scores = {name: np.full(measured.count, value)}
     if measured.scores is not None:
         scores[name] = measured.scores
     elif math.isfinite(value):
         scores |= _resamples(model, task, split, device, name)
-    if "group" in split:
-        scores[f"{name}_groups"] = groups_of(split).astype(np.float64)
+    if "group" in split or (isinstance(split, Stream) and split.part.span > 1):
+        scores[f"{name}_groups"] = groups_of(split, measured.count).astype(np.float64)
     return measured.metrics, scores
 
 
 @torch.no_grad()
 def _resamples(model: Model, task: Task, split: Split, device: torch.device, name: str) -> Scores:
     """Return the metric on bootstrap resamples of the groups, and on shuffled predictions."""
-    prediction = torch.cat([own for own, _ in predictions(model, task, split, device)])
+    prediction, whole = _all_at_once(model, task, split, device)
     rows = torch.arange(len(prediction))
+    examples = whole["example"] if task.streams else rows
+    groups = groups_of(split, int(examples[-1]) + 1)[examples.numpy()]
 
     def metric(own: Tensor, rows: Tensor) -> float:
-        return _metric(task, own, take(split, rows))
+        return _metric(task, own, take(whole, rows))
 
-    scores = {f"{name}_resampled": resampled(metric, prediction, split["y"][:], groups_of(split))}
+    scores = {f"{name}_resampled": resampled(metric, prediction, whole["y"][:], groups)}
     if task.criterion.maximize and name == "test":
         orders = (np.random.default_rng(seed).permutation(len(rows)) for seed in range(_SHUFFLES))
         scores["test_shuffled"] = np.array([metric(prediction[own], rows) for own in orders])
@@ -232,13 +271,19 @@ def _resamples(model: Model, task: Task, split: Split, device: torch.device, nam
 
 def _metric(task: Task, prediction: Tensor, batch: Split) -> float:
     name = task.criterion.metric
-    measured = {"loss": task.loss(prediction, batch).item()} | task.metrics(prediction, batch)
+    measured = task.metrics(prediction, batch)
+    if name not in measured:
+        measured = {"loss": task.loss(prediction, batch).item()}
     scale = task.units.loss_scale if task.units and name == "loss" else 1.0
     return scale * float(measured[name])
 
 
 def forward_pass(model: Model, task: Task, spec: RunSettings) -> Callable[[], object]:
     """Return a call of the model on one batch of the validation set, to be timed."""
-    split = splits_of(task, model, spec.trainer.validation).validation
+    split = (
+        splits_of(task, model, spec.trainer.validation).batched(spec.trainer.batch_size).validation
+    )
+    if isinstance(split, Stream):
+        return partial(predicted, model.eval(), task, split.part.first)
     batch = take(split, torch.arange(min(spec.trainer.batch_size, len(split["x"]))))
     return partial(predict, model.eval(), batch)

@@ -70,6 +70,17 @@ def as_optimized(model: LightningModule) -> Iterator[None]:
 
 
 class _Trainer(Trainer):
+    budget: tuple[int, int] | None = None
+    """For a user's module to read: the passes over the data, and the steps. Our epochs are shorter."""
+
+    @property
+    def max_epochs(self) -> int | None:
+        return self.budget[0] if self.budget else super().max_epochs
+
+    @property
+    def estimated_stepping_batches(self) -> int | float:
+        return self.budget[1] if self.budget else super().estimated_stepping_batches
+
     @property
     def received_sigterm(self) -> bool:
         """`interrupts` acts on it. Lightning would leave the fit before the hooks of its end."""
@@ -77,7 +88,7 @@ class _Trainer(Trainer):
 
 
 @contextmanager
-def trainer(device: torch.device, **options: Any) -> Iterator[Trainer]:
+def trainer(device: torch.device, **options: Any) -> Iterator[_Trainer]:
     logs = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
     levels = [log.level for log in logs]
     gpus = [device] if device.type == "cuda" else []

@@ -28,7 +28,7 @@ _ROUNDING = 1e-4
 def take_probe(spec: RunSettings, run: RunFolder, task: Task, split: Split) -> None:
     """Store the probe of the checkpoint that was just written, if it has any of a user's code."""
     x = output = None
-    if spec.model.code:
+    if spec.model.code and not task.streams:
         # Loading it will say what is wrong with a model that cannot be loaded or called.
         with suppress(Exception):
             count = min(_SEQUENCES, spec.trainer.batch_size, len(split["x"]))
@@ -36,7 +36,7 @@ def take_probe(spec: RunSettings, run: RunFolder, task: Task, split: Split) -> N
             model = load_trained(run.checkpoint, probed=False).model
             first = probe_output(model, x)
             output = first if agree(first, probe_output(model, x)) else None
-    if spec.model.code or spec.task.code:
+    if (spec.model.code or spec.task.code) and not task.streams:
         write_probe(run, Probe(_summary(task) if spec.task.code else None, x, output))
 
 

@@ -1,5 +1,6 @@
 """A run in training: its state, its measurements and its files."""
 
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from minrank.errors import MinrankError, WriteError, first_line, naming
 from minrank.models.backbone import Backbone
 from minrank.models.base import Model, as_plain, predict
 from minrank.models.pretraining import Transformers
+from minrank.models.user import UserModel
 from minrank.signature import EQUIVARIANT, Split
 from minrank.store.checkpoint import read_checkpoint, write_checkpoint
 from minrank.store.files import DamagedFile, remove_half_written
@@ -38,6 +40,7 @@ from minrank.training.evaluation import (
 )
 from minrank.training.events import Emit, Finished, Stepped
 from minrank.training.fitting import WEIGHT_TYPES
+from minrank.training.own_batches import keys_and_values
 from minrank.training.probing import take_probe
 from minrank.training.stopping import best_row, ending, is_solved
 from minrank.training.trained import load_trained
@@ -68,7 +71,9 @@ class RunState:
         if self._weight_type:
             self.measure_a_copy()
         self._ends_by = spec
-        self.splits = splits_of(self.task, self.model, spec.trainer.validation)
+        self.splits = splits_of(self.task, self.model, spec.trainer.validation).batched(
+            spec.trainer.batch_size
+        )
         self.keeps_best = self.splits.test is not None or spec.trainer.start_from is not None
         self.best_weights: Weights | None = None
         self.step = 0
@@ -93,7 +98,11 @@ class RunState:
 
     @property
     def batch_size(self) -> int:
-        return min(self.spec.trainer.batch_size, len(self.splits.train["x"]))
+        return min(self.spec.trainer.batch_size, self._most_in_a_step)
+
+    @property
+    def _most_in_a_step(self) -> int:
+        return sys.maxsize if self.task.streams else len(self.splits.train["x"])
 
     @property
     def steps_to_evaluation(self) -> int:
@@ -104,7 +113,7 @@ class RunState:
     def step_size(self) -> int:
         """The sequences of one step, over all the batches that it accumulates."""
         wanted = self.batch_size * self.spec.trainer.accumulate_grad_batches
-        return min(wanted, len(self.splits.train["x"]))
+        return min(wanted, self._most_in_a_step)
 
     @property
     def batches_per_step(self) -> int:
@@ -330,10 +339,12 @@ class RunState:
     def _finish(self, status: Status, cause: str | None) -> None:
         last, validation = self._judged(status)
         value = last[self.criterion.metric] if status == "ok" else float("nan")
-        spectrum = None
+        spectrum, state = None, self.model.count_state()
         if status == "ok":
             with self._measuring() as model:
                 spectrum = model.spectrum()
+                if isinstance(model, UserModel):
+                    state = keys_and_values(model, self.task)
                 if isinstance(model, Transformers):
                     self._export(model)
         store_result(
@@ -352,7 +363,7 @@ class RunState:
             resumed_from=self.resumed_from,
             device=str(self.device),
             parameters=sum(weight.numel() for weight in self.model.parameters()),
-            state_size=self.model.count_state(),
+            state_size=state,
             built=self._built(),
             best_step=int(last["step"]) if status == "ok" else None,
             validation=validation,

@@ -6,8 +6,9 @@ schedulers and logged means therefore all fall on the rows of the run's history.
 
 import copy
 import math
+import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -20,11 +21,14 @@ from lightning.pytorch.core.hooks import ModelHooks
 from lightning.pytorch.loggers import Logger
 from torch import Tensor
 
-from minrank.config.build import build_callbacks, build_optimizer, learning_rate
+from minrank.config.build import build_callbacks, build_optimizer, learning_rate, steps_in_a_pass
 from minrank.errors import MinrankError
 from minrank.models.base import Model
+from minrank.models.user import UserModel
 from minrank.tasks.base import BatchOrder, Task, take
+from minrank.tasks.loaders import Stream
 from minrank.training import fitting, interrupts, weight_hooks
+from minrank.training.own_batches import as_trained_on
 from minrank.training.run_state import RunState
 
 VALIDATION_HOOKS = ["validation_step", *(n for n in vars(ModelHooks) if "on_validation" in n)]
@@ -33,13 +37,15 @@ _PRECISION_STATE = "precision"
 
 def train_alone(run: RunState) -> None:
     """Take the run to its end, or to an interrupt."""
-    training, model = run.spec.trainer, run.model
-    model.make_optimizer = partial(build_optimizer, run.spec)
+    training = run.spec.trainer
+    run.model.make_optimizer = partial(build_optimizer, run.spec)
+    model = run.model.for_trainer() if isinstance(run.model, UserModel) else run.model
     callbacks, logged = build_callbacks(run.spec), _LoggedValues(run)
     follow = _Follow(run, logged)
     run.measure_a_copy()
     validates = callbacks or any(
-        getattr(type(model), hook) is not getattr(Model, hook)
+        getattr(type(model), hook)
+        is not getattr(Model if model is run.model else LightningModule, hook)
         for hook in (*VALIDATION_HOOKS, "configure_callbacks")
     )
     if training.precision == "16-mixed" and run.device.type == "cpu":
@@ -64,9 +70,12 @@ def train_alone(run: RunState) -> None:
         ) as trainer,
         suppress(_Pause),
     ):
+        if follow.steps_in_a_pass:
+            passes = math.ceil(training.max_steps / follow.steps_in_a_pass)
+            trainer.budget = passes, training.max_steps
         trainer.fit(model, datamodule=_in_epochs(run, follow.fractions))
     # Lightning has moved the model to the CPU.
-    model.to(run.device)
+    run.model.to(run.device)
     follow.copy_states(trainer)
     weight_hooks.make_pruning_permanent(model)
     if not follow.has_ended:
@@ -81,12 +90,30 @@ def train_alone(run: RunState) -> None:
 
 def _in_epochs(run: RunState, fractions: deque[float]) -> Task:
     """Return the run's task, with its batches divided into epochs that end at the evaluations."""
-    task = copy.copy(run.task)
+    task, form = copy.copy(run.task), partial(as_trained_on, run.model, run.task)
+    train, validation = run.splits.train, run.splits.validation
+    if isinstance(train, Stream) and isinstance(validation, Stream):
+        batches = train.part.endless(run.spec.seed, run.step * run.batches_per_step)
+        vars(task)["train_dataloader"] = partial(_Epoch, run, map(form, batches), fractions)
+        vars(task)["val_dataloader"] = lambda: _Formed(validation.part, form)
+        return task
     vars(task)["splits"] = run.splits.train, run.splits.validation
     task.validation_fraction, task.batch_size = None, run.spec.trainer.batch_size
     task.order = _Batches(run.order(run.spec.trainer.max_steps - run.step), run.batches_per_step)
-    vars(task)["train_dataloader"] = partial(_Epoch, run, _endless(task), fractions)
+    vars(task)["train_dataloader"] = partial(_Epoch, run, map(form, _endless(task)), fractions)
+    if isinstance(run.model, UserModel):
+        vars(task)["val_dataloader"] = lambda: _Formed(type(task).val_dataloader(task), form)
     return task
+
+
+class _Formed:
+    """A loader whose batches are put in the form that the model takes."""
+
+    def __init__(self, loader: Iterable[Any], form: Callable[[Any], Any]) -> None:
+        self.loader, self.form = loader, form
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.form, self.loader)
 
 
 class _Batches:
@@ -184,6 +211,12 @@ class _Follow(Callback):
     def __init__(self, run: RunState, logged: _LoggedValues) -> None:
         self.run, self.logged = run, logged
         self.sets_rate = type(run.model).configure_optimizers is Model.configure_optimizers
+        self.steps_in_a_pass: int | None = None
+        """Only for a module with its own optimizer, whose schedules may count passes."""
+        self.by_pass: list[tuple[int, Any]] = []
+        if isinstance(run.model, UserModel) and run.model.has_own_optimizer:
+            self.sets_rate = False
+            self.steps_in_a_pass = steps_in_a_pass(run.task, run.spec.trainer)
         self.per_step = run.batches_per_step
         self.fractions: deque[float] = deque()
         self.weight = 1.0
@@ -195,7 +228,7 @@ class _Follow(Callback):
         run, training = self.run, self.run.spec.trainer
         if run.hook_states is not None:
             weight_hooks.load_by_hooks(trainer, self._checkpoint() | run.hook_states)
-        weight_hooks.apply_masks(pl_module, run.masks)
+        weight_hooks.apply_masks(run.model, run.masks)
         for key, part in _stateful(trainer).items():
             if key in run.callback_states:
                 part.load_state_dict(run.callback_states[key])
@@ -212,6 +245,11 @@ class _Follow(Callback):
                 optimizer.load_state_dict(optimizer.state_dict() | state)
         for config, state in zip(trainer.lr_scheduler_configs, run.lr_schedulers, strict=False):
             config.scheduler.load_state_dict(state)
+        for config in trainer.lr_scheduler_configs if pl_module.automatic_optimization else ():
+            if self.steps_in_a_pass and config.interval == "epoch" and not config.reduce_on_plateau:
+                # Lightning would step it at each evaluation.
+                self.by_pass.append((config.frequency * self.steps_in_a_pass, config.scheduler))
+                config.frequency = sys.maxsize
         if swa := weight_hooks.swa_of(trainer):
             training = run.spec.trainer
             weight_hooks.check_swa_start(swa, training.max_steps, training.eval_every)
@@ -264,6 +302,9 @@ class _Follow(Callback):
             return
         losses, self.losses = [sum(self.losses)] if self.losses else [], []
         self.run.count_steps(1, losses)
+        for steps, scheduler in self.by_pass:
+            if self.run.step % steps == 0:
+                pl_module.lr_scheduler_step(scheduler, None)
 
     def on_validation_batch_start(self, trainer: Trainer, *arguments: Any, **options: Any) -> None:
         """By now every hook has put in the weights that it wants validated, such as an average."""

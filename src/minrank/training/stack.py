@@ -25,6 +25,7 @@ from minrank.errors import first_line
 from minrank.models.backbone import Backbone
 from minrank.models.base import Model, predict
 from minrank.models.mixers.attention import FUSED_FROM
+from minrank.models.user import UserModel
 from minrank.signature import Split
 from minrank.tasks.base import Task, take
 from minrank.training import fitting, interrupts
@@ -61,6 +62,8 @@ ENTRYWISE_OPTIMIZERS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, to
 def why_not_stacked(spec: RunSettings) -> str | None:
     """Return what a stack would skip or get wrong for this run, as far as its classes tell."""
     model, task = model_class(spec.model.target)[0], locate("task", spec.task.target)
+    if model is UserModel or task.streams:
+        return "your own modules and loaders each get a Trainer"
     if issubclass(model, Backbone) and spec.model.arguments.get("dropout"):
         return "dropout needs random draws of its own in each run"
     if spec.trainer.callbacks:

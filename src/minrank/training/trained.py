@@ -1,5 +1,7 @@
 """A trained model, loaded for use."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -7,15 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from minrank.config.build import build_model, building, is_built_in, model_class
+from minrank.config.build import build_model, building, is_built_in, is_users_module, model_class
 from minrank.config.own_code import code_of, has_changed
+from minrank.config.own_source import is_own
 from minrank.config.run_settings import RunSettings, own_targets
-from minrank.constructors import is_at_hand
+from minrank.constructors import is_at_hand, name_of, resolve
 from minrank.data.arrays import Sequences, as_array, as_float64, given_arrays
 from minrank.data.units import Units, pad
 from minrank.errors import ChangedCode, MinrankError, first_line
 from minrank.models.base import Model
 from minrank.models.hybrid import MIXERS, Hybrid
+from minrank.models.user import UserModel, built_here
 from minrank.signature import Signature
 from minrank.store.checkpoint import agree, read_checkpoint, read_probe
 from minrank.store.files import WRONG_CONTENTS, DamagedFile, failed_on_intact
@@ -102,27 +106,40 @@ class TrainedModel(nn.Module):
         return encoded if attended is None else pad(encoded.nan_to_num(), attended)
 
 
-def load_trained(path: Path, probed: bool = True) -> TrainedModel:
-    """Without `probed`, a user's model is not held against the run's probe."""
+def load_trained(path: Path, probed: bool = True, function: Any = None) -> TrainedModel:
+    """Without `probed`, a user's model is not held against the run's probe.
+
+    A `function` stands in for the one that made the run's module, whatever its code.
+    """
     stored = read_checkpoint(path)
     try:
         spec = RunSettings.from_flat(stored["settings"])
-        _check_targets(path, spec)
-        if has_changed(spec.flat, "model"):
-            raise _changed(path, spec)
+        if function is None:
+            _check_targets(path, spec)
+        else:
+            spec = _made_by(function, spec, path)
         model = _rebuilt(path, spec, Signature(**stored["signature"]))
         try:
             model.load_state_dict(stored["state_dict"])
         except RuntimeError as error:
-            if spec.model.code:
+            if spec.model.code or function:
                 raise _changed(path, spec, ": the stored weights do not fit it") from error
             raise
         trained = TrainedModel(model, stored["units"] and Units(**stored["units"])).eval()
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise DamagedFile(path, first_line(error)) from error
     if spec.model.code and probed:
-        _check_probe(path, spec, model)
+        _check_probe(path, spec, model, function is None)
     return trained
+
+
+def _made_by(function: Any, spec: RunSettings, path: Path) -> RunSettings:
+    if is_built_in(spec.model) or not (is_users_module(function) or isinstance(function, type)):
+        raise MinrankError(
+            f"model= is for the function that made a module of your own, and {nearby(path)} holds "
+            f"model={spec.model.name}. Remove it."
+        )
+    return replace(spec, model=replace(spec.model, target=name_of(function, "loaded model")))
 
 
 def _rebuilt(path: Path, spec: RunSettings, signature: Signature) -> Model:
@@ -146,14 +163,14 @@ def probe_output(model: Model, x: Tensor) -> Tensor:
     return y[torch.arange(count) * len(y) // count].double()
 
 
-def _check_probe(path: Path, spec: RunSettings, model: Model) -> None:
+def _check_probe(path: Path, spec: RunSettings, model: Model, by_code: bool) -> None:
     run = RunFolder(path.parent)
     probe = read_probe(run) if path == run.checkpoint else None
     if probe and probe.x is not None and probe.output is not None:
         if not agree(probe.output, probe_output(model, probe.x)):
             why = ": its source is the same, but something that it reads gives other outputs"
             raise _changed(path, spec, why)
-    elif spec.model.code != code_of(spec.flat, "model"):
+    elif by_code and spec.model.code != code_of(spec.flat, "model"):
         raise _changed(path, spec, ": a computed value that it reads is another")
 
 
@@ -171,22 +188,39 @@ def _check_targets(path: Path, spec: RunSettings) -> None:
         *(own_targets(spec.flat, "model") if spec.model.code else ()),
     ]:
         _require_imported(path, target)
-    if issubclass(model_class(spec.model.target)[0], Hybrid):
+    cls, target = model_class(spec.model.target)[0], spec.model.target
+    if cls is UserModel and target not in built_here:
+        # Any function of a library is at hand, and the file would choose its arguments.
+        module = str(getattr(resolve(target), "__module__", None))
+        if not (spec.model.code and is_own(module, ())):
+            raise MinrankError(f"{path} holds a {target}. Give that as model=, if you trust it.")
+    if issubclass(cls, Hybrid):
         for name in set(spec.model.arguments.get("mixers") or []) - MIXERS.keys():
             _require_imported(path, name)
+    if has_changed(spec.flat, "model"):
+        raise _changed(path, spec)
 
 
 def _require_imported(path: Path, target: str) -> None:
     if not is_at_hand(target):
         module = target.partition(".<locals>")[0].rpartition(".")[0]
-        raise MinrankError(f"{path} holds a {target}. Import {module} first, if you trust it.")
+        how = f"Import {module} first, if you trust it, or give its function as model=."
+        if "<" in target:
+            how = "Give the function or class that made it, as in load_model(run, model=...)."
+        raise MinrankError(f"{path} holds a {target}. {how}")
 
 
-def load_model(run: Run | PathName) -> TrainedModel:
+def load_model(run: Run | PathName, model: Callable[..., nn.Module] | None = None) -> Any:
     """Load a trained model on the CPU, running no code from its file.
+
+    It returns a `TrainedModel`. Your own module is returned as it is, in evaluation mode, unless
+    it was trained on a file's standardised data.
 
     Args:
         run: a `Run`, a run's folder, or its checkpoint.pt.
+        model: the function or class that made your own module, if this process does not know it.
     """
     path = run.folder if isinstance(run, Run) else Path(run)
-    return load_trained(RunFolder(path).checkpoint if path.is_dir() else path)
+    trained = load_trained(RunFolder(path).checkpoint if path.is_dir() else path, function=model)
+    is_plain = isinstance(trained.model, UserModel) and trained.units is None
+    return trained.model.module if is_plain else trained

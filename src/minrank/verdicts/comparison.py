@@ -4,7 +4,7 @@ import json
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from minrank.config.catalog import Settings
@@ -26,6 +26,8 @@ Axis = Literal["parameters", "state_size"]
 class Comparison:
     tune: str | None = None
     against: Axis | None = None
+    skipped: dict[str, list[int]] = field(default_factory=dict)
+    """For each model, the ranks that were asked for and that it rejects."""
 
     def check(self, runs: Sequence[Settings]) -> None:
         if self.tune is None:
