@@ -179,7 +179,7 @@ def test_exports(root, cli):
         np.savez(name, **dict(zip("XY", attention_data(2, size=20, seed=index), strict=True)))
         sweep(steps=1, data=name, rank=1)
     assert cli("report", "out", "export=svg,tex")[0] == 0
-    assert Path("out/figures/rank_curve_1.svg").exists()
+    assert Path("out/figures/rank_curve_task.path-plain.npz.svg").exists()
     assert (
         r"\textless{}img src=x onerror=alert(1)\textgreater{} \& 50\%\_\#"
         in Path("out/tables/runs.tex").read_text()

@@ -41,7 +41,7 @@ def test_a_sweep_appears_runs_is_killed_and_resumes(page, root):
         page.get_by_label("Filter runs").fill("rank=2")
         expect(page.locator("#runs .status")).to_have_text(["running"])
         page.locator("#runs input").check()
-        page.get_by_text("Shared settings").click()
+        page.get_by_text("Settings and versions").click()
         page.get_by_label("Filter runs").focus()
         for changing in ("#status", "#runs tbody"):
             expect(page.locator(changing)).not_to_have_text(page.locator(changing).text_content())

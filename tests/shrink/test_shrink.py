@@ -41,7 +41,7 @@ IDS = torch.randint(4, 260, (2, 30), generator=torch.Generator().manual_seed(0))
 def brief():
     """Pages and timings have tests of their own, and a few refining steps take the same path as many."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("minrank.shrink.results._page", lambda _: "")
+        patch.setattr("minrank.render.page.Page.standalone", lambda _: "")
         patch.setattr("minrank.shrink.refining.KEY_STEPS", 10)
         patch.setattr("minrank.shrink.refining.LATENT_STEPS", 10)
         patch.setattr("minrank.shrink.measure.seconds_a_step", lambda *_: [1, 1])

@@ -31,8 +31,6 @@ def quick(monkeypatch, in_empty_folder):
     monkeypatch.setattr(fit, "STORED_TOKENS", 48)
     monkeypatch.setattr(measure, "seconds_a_step", lambda *_: [1, 1])
     monkeypatch.setattr(Page, "standalone", lambda _: "")
-    for module in ("audit", "shrink"):
-        monkeypatch.setattr(f"minrank.{module}.results._page", lambda _: "")
     tiny.save(tiny.build("gpt2"), "tiny-gpt2")
     Path("text.txt").write_text(tiny.prose(), encoding="utf-8")
 

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import asdict, dataclass
-from itertools import groupby
 from statistics import median
 from typing import Any
 
@@ -20,9 +19,10 @@ from minrank.pretrained.results import (
     title_of,
 )
 from minrank.render.charts import Charts
+from minrank.render.next_step import NextStep
 from minrank.render.page import Page
-from minrank.render.results import Exhibits
-from minrank.render.tables import as_table, cell
+from minrank.render.results import Exhibits, name_suffixes
+from minrank.render.tables import as_table
 from minrank.render.view import Spec
 from minrank.store.files import DamagedFile, blaming, json_text
 from minrank.store.out import OutFolder
@@ -54,6 +54,17 @@ class AuditResults(PretrainedResults):
             return f"{said}\n\n{error} Run the command again with the same out.", False
         return said, audit.complete
 
+    def page(self, shared: bool = False) -> Page:
+        with blaming(self.folder.path):
+            out = "." if shared else str(self.folder.path)
+            return _page(self.files.read_audit(), self.exhibits(), out)
+
+    def next_step(self) -> NextStep | None:
+        audit = self.files.read_audit()
+        with blaming(self.folder.path):
+            rerun = words.rerun(audit)
+        return self.again(*rerun) if rerun else None
+
     def settings(self) -> Settings:
         audit = self.files.read_audit()
         texts = [*(text.name for text in audit.texts), *audit.pending]
@@ -77,7 +88,9 @@ class AuditResults(PretrainedResults):
         with blaming(self.folder.path):
             suffixes = _suffixes(audit)
             stems = [*(chart.key for chart in charts_of(audit)), "added_loss", "median_ranks"]
-            return {f"{s}-{t.id}": s + suffixes[t.name] for s in stems for t in audit.texts}
+            aliases = [(f"-{text.id}", text) for text in audit.texts]
+            aliases += [(f"_{number}", text) for number, text in enumerate(audit.texts, start=1)]
+            return {s + alias: s + suffixes[text.name] for s in stems for alias, text in aliases}
 
     def publication(self) -> Publication | None:
         audit = self.files.read_audit()
@@ -110,8 +123,8 @@ class AuditResults(PretrainedResults):
 
 def _suffixes(audit: Audit) -> dict[str, str]:
     """Return what tells one text's exhibits from another's."""
-    several = len(audit.texts) > 1
-    return {text.name: f"_{n}" if several else "" for n, text in enumerate(audit.texts, start=1)}
+    names = [text.name for text in audit.texts]
+    return dict(zip(names, name_suffixes(names), strict=True))
 
 
 def write_audit_reports(folder: AuditFolder) -> Audit:
@@ -128,7 +141,7 @@ def write_audit_reports(folder: AuditFolder) -> Audit:
         "commit": audit.commit,
     }
     write_derived(folder.summary, json_text(summary))
-    write_derived(folder.report, _page(audit))
+    AuditResults(folder).write_report()
     OwnedFiles(folder.path).write(folder.tables(audit))
     return audit
 
@@ -145,46 +158,39 @@ def _summary(folder: AuditFolder, audit: Audit, text: AuditedText) -> dict[str, 
     }
 
 
-def _page(audit: Audit) -> str:
-    charts = charts_of(audit)
-    maps = [chart for chart in charts if chart.key != "loss"]
+def _page(audit: Audit, exhibits: Exhibits, out: str) -> Page:
+    """`out` is the path that it gives for applying the truncation."""
+    charts, tables = exhibits
+    suffixes, name = _suffixes(audit), shared_model(audit.model)["checkpoint"]
     # One text's maps flow across the page. Several texts get a row for each kind of map.
-    several = len(audit.texts) > 1
-    rows = {
-        fractions: [
-            [chart.spec for chart in row]
-            for _, row in groupby(
-                (chart for chart in maps if chart.key.endswith("_share") == fractions),
-                key=lambda chart: several and chart.key,
-            )
-        ]
-        for fractions in (False, True)
-    }
-    heads = audit.heads
+    rows: dict[tuple[bool, str], Charts] = defaultdict(dict)
+    for chart in (chart for chart in charts_of(audit) if chart.key != "loss"):
+        row = chart.key.endswith("_share"), chart.key if len(audit.texts) > 1 else ""
+        exported = chart.key + suffixes[chart.text]
+        rows[row][exported] = charts[exported]
     values = dict(
-        title=f"Audit of {shared_model(audit.model)['checkpoint']}",
-        subtitle=words.describe_model(audit),
+        title=f"Audit of {name}",
+        subtitle=f"{name}: {words.describe_model(audit)}",
         audit=audit,
         problems=words.unfinished(audit) + [f"{t.name}: {n}" for t in audit.texts for n in t.notes],
         texts=[
             {
                 "text": text,
-                "statements": words.statements(audit, text, "."),
-                "rank": str((words.featured(audit, text) or {}).get("rank")),
+                "suffix": suffixes[text.name],
+                "statements": words.statements(audit, text, out),
+                "rank": (words.featured(audit, text) or {}).get("rank"),
                 "basis": words.basis(audit, text),
-                "losses": words.loss_table(audit, text),
-                "ranks": words.rank_table(text),
                 "attention": words.attention_sentence(text),
-                "curves": chart.spec,
             }
-            for text, chart in zip(audit.texts, charts, strict=False)
+            for text in audit.texts
         ],
-        rank_maps=rows[False],
-        attention_maps=rows[True],
-        heads=[list(heads[0]), *(list(map(cell, row.values())) for row in heads)] if heads else [],
+        rank_maps=[row for (is_share, _), row in rows.items() if not is_share],
+        attention_maps=[row for (is_share, _), row in rows.items() if is_share],
+        charts=charts,
+        tables=tables,
         settings=settings_table(audit),
     )
-    return Page(__package__, "audit.html", values).standalone()
+    return Page(__package__, "audit.html", values)
 
 
 @dataclass(frozen=True, kw_only=True)

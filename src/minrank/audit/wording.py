@@ -4,9 +4,10 @@ import math
 from statistics import median
 
 from minrank.audit.files import Audit, AuditedText
+from minrank.config.catalog import Settings
 from minrank.pretrained.files import Row
 from minrank.pretrained.results import added_loss, describe_shape, read_as
-from minrank.render.tables import Table, aligned
+from minrank.render.tables import Number, Table, aligned
 from minrank.store.out import nearby
 
 METHODS = {"plain": "plain SVD", "whitened": "whitened SVD", "allotted": "allotted by head"}
@@ -43,7 +44,7 @@ def headline(audit: Audit) -> str:
 
 
 def unfinished(audit: Audit) -> list[str]:
-    return [f"{name} is not audited yet: run the command again." for name in audit.pending]
+    return [f"{name} is not audited yet." for name in audit.pending]
 
 
 def featured(audit: Audit, text: AuditedText) -> Row | None:
@@ -111,14 +112,34 @@ def saving(audit: Audit, text: AuditedText) -> str:
     )
 
 
-def next_step(audit: Audit, text: AuditedText, out: str) -> str:
-    best, budget = featured(audit, text), text.budget
-    if budget and not budget["confirmed"]:
-        return "Next: run it again with more tokens, or a lower loss_budget."
-    if budget and budget["rank"] == audit.model["head_size"]:
-        return "Next: run it again with more tokens, or a higher loss_budget."
-    if best is None or (budget is None and best["increase"] > SMALL_COST):
-        return f"Next: add loss_budget={SMALL_COST} to search for the smallest rank within that."
+def rerun(audit: Audit) -> tuple[str, Settings] | None:
+    """Return why to repeat the command, and the keys to change."""
+    if audit.pending:
+        return "To resume it", {}
+    budget, tokens = audit.settings["loss_budget"], audit.settings["tokens"]
+    if budget is None:
+        purpose = f"To search for the smallest rank within {SMALL_COST} nat"
+        is_answered = all(_can_apply(audit, text) for text in audit.texts)
+        return None if is_answered else (purpose, {"loss_budget": SMALL_COST})
+    unconfirmed = [text for text in audit.texts if text.budget and not text.budget["confirmed"]]
+    if tokens and any(not text.whole for text in unconfirmed):
+        return "To choose and confirm a rank on more tokens", {"tokens": 4 * tokens}
+    if unconfirmed:
+        return "To choose a rank with room to spare", {"loss_budget": budget / 2}
+    if not all(_can_apply(audit, text) for text in audit.texts):
+        return "To see what twice the budget saves", {"loss_budget": 2 * budget}
+    return None
+
+
+def _can_apply(audit: Audit, text: AuditedText) -> bool:
+    if budget := text.budget:
+        return bool(budget["confirmed"] and budget["rank"] < audit.model["head_size"])
+    best = featured(audit, text)
+    return best is not None and best["increase"] <= SMALL_COST
+
+
+def how_to_apply(audit: Audit, text: AuditedText, out: str) -> str:
+    best, budget = featured(audit, text) or {}, text.budget
     which = "" if budget else f", rank={best['rank']}, method={best['method']!r}"
     which += f", text={text.name!r}" if len(audit.texts) > 1 else ""
     shrink = (
@@ -130,13 +151,13 @@ def next_step(audit: Audit, text: AuditedText, out: str) -> str:
 def statements(audit: Audit, text: AuditedText, out: str) -> list[str]:
     """Return the result, the loss beside its baselines, what it saves, and what to run next."""
     said = [say(audit, text) for say in (answer, beside_baselines, saving)]
-    return [*said, next_step(audit, text, out)]
+    return [*said, how_to_apply(audit, text, out)] if _can_apply(audit, text) else said
 
 
-def _saved(text: AuditedText, row: Row) -> tuple[str, str]:
+def _saved(text: AuditedText, row: Row) -> tuple[Number, Number]:
     keys, values = (original(text)[f"{kind}_bytes_per_token"] for kind in ("key", "value"))
     saved = keys - row["key_bytes_per_token"]
-    return f"{saved / keys:.0%}", f"{saved / (keys + values):.0%}"
+    return Number.of(saved / keys, ".0%"), Number.of(saved / (keys + values), ".0%")
 
 
 def basis(audit: Audit, text: AuditedText) -> str:
@@ -152,13 +173,13 @@ def basis(audit: Audit, text: AuditedText) -> str:
 def loss_table(audit: Audit, text: AuditedText) -> Table:
     """The nats that each method adds, a row for each rank."""
     causal = audit.model["causal"]
-    table = [["rank", *METHODS.values(), *(["keys saved", "cache saved"] if causal else [])]]
+    table: Table = [["rank", *METHODS.values(), *(["keys saved", "cache saved"] if causal else [])]]
     for rank in sorted({row["rank"] for row in text.truncation}):
         rows = {row["method"]: row for row in text.truncation if row["rank"] == rank}
-        cells = [added_loss(rows[method]) if method in rows else "" for method in METHODS]
+        cells = [added_loss(rows[method]) if method in rows else None for method in METHODS]
         # Unequal ranks leave a few numbers of padding, so the savings are the best method's own.
         best = min(rows.values(), key=lambda row: math.inf if row["loss"] is None else row["loss"])
-        table.append([str(rank), *cells, *(_saved(text, best) if causal else ())])
+        table.append([rank, *cells, *(_saved(text, best) if causal else ())])
     return table
 
 
@@ -166,7 +187,10 @@ def rank_table(text: AuditedText) -> Table:
     return [
         ["median over heads", *MEASURES.values()],
         *(
-            [label, *(f"{median(h[f'{name}_{m}'] for h in text.heads):.1f}" for m in MEASURES)]
+            [
+                label,
+                *(Number.of(median(h[f"{name}_{m}"] for h in text.heads), ".1f") for m in MEASURES),
+            ]
             for name, label in MATRICES.items()
         ),
     ]

@@ -54,7 +54,7 @@ class CertificateResults(Results):
         self.write_summary(summary, sealed=False)
 
     def rebuild(self) -> tuple[str, bool]:
-        write_derived(self.folder.report, self.plain_page(self.exhibits()).standalone())
+        self.write_report()
         floors = list(map(dict, self._certificate["error_floors"]))
         stated = self._certificate | {"error_floors": floors}
         return describe_certificate(stated, nearby(self.file)), True

@@ -41,6 +41,8 @@ def main(arguments: Sequence[str]) -> int:
     folder = OutFolder.open(paths[0])
     results = open_results(folder)
     text, is_intact = results.rebuild()
+    if step := results.next_step():
+        text += f"\n\n{step}"
     print(f"{text}\n\nReport: {nearby(folder.report)}")
     if keys.export:
         count = export_all(folder.path, *results.exhibits(), keys.export)

@@ -24,7 +24,7 @@ from minrank.render.charts import Charts
 from minrank.render.rank_charts import drawable, rank_curve
 from minrank.render.results import Exhibits, Progress, Results, State
 from minrank.render.run_charts import overlay, run_charts
-from minrank.render.tables import answers, as_table
+from minrank.render.tables import answers, as_table, pairs
 from minrank.store.files import DamagedFile
 from minrank.store.run import RunSoFar
 from minrank.verdicts.labels import Labels, describe, subject
@@ -37,6 +37,7 @@ _MEANINGS: dict[State, str] = {
     "running": "Answers are from the runs that have finished so far.",
     "queued": "It is waiting in SLURM's queue.",
     "killed": "It stopped before its end, so what it shows is not final.",
+    "stopped": "It stopped between two rounds, at its budget or for SLURM, so what it shows is not final.",
     "unfinished": "It was submitted to SLURM, which cannot be asked about it from here.",
 }
 
@@ -60,8 +61,6 @@ class WorkStatus:
     progress: Progress | None
     time_left: str | None
     commands: list[str]
-    resume: str | None
-    """None also if no command started it, but a call from Python."""
 
 
 class PaceWatcher:
@@ -72,15 +71,12 @@ class PaceWatcher:
 
     def status(self, results: Results) -> WorkStatus:
         folder, state, progress = results.folder, results.state(), results.progress()
-        commands = folder.commands()
-        latest = commands[-1] if commands else None
         return WorkStatus(
             state=state,
             meaning="" if state == "running" and not progress else _MEANINGS.get(state, ""),
             progress=progress,
             time_left=self._time_left(folder.path, progress if state == "running" else None),
-            commands=[str(command) for command in commands if command],
-            resume=latest.resuming(folder.path) if latest and state == "killed" else None,
+            commands=[str(command) for command in folder.commands() if command],
         )
 
     def _time_left(self, path: Path, now: Progress | None) -> str | None:
@@ -109,19 +105,20 @@ class Pages:
 
     def results(self) -> Shown:
         found = self._narrowed(self._name)
-        values: dict[str, Any] = {"status": self._watcher.status(found), "runs": self._runs}
-        charts, tables = found.exhibits()
+        status, page, (charts, tables) = self._watcher.status(found), found.page(), found.exhibits()
         if self._runs.total:
             tables = tables | {"runs": runs_table(self._runs)}
-        if page := found.page():
-            template = "results.html"
-            values |= {"own_template": page.template, "swept": self._swept()}
-        else:
-            template, page = "other.html", found.plain_page((charts, tables), found.about())
-            values["has_report"] = found.folder.report.exists()
-            values["settings"] = [["key", "value"], *map(list, found.settings().items())]
+        step = None if status.state in ("running", "queued") else found.next_step()
+        values = {
+            "own_template": page.template,
+            "status": status,
+            "next_step": step and step.instruction(),
+            "runs": self._runs,
+            "swept": self._swept(),
+            "has_report": found.folder.report.exists(),
+        }
         return Shown(
-            template=template,
+            template="results.html",
             values=page.values | values,
             exhibits=(charts, tables),
             packages=(page.package,),
@@ -153,7 +150,7 @@ class Pages:
             "problem": problem,
             "traceback": run.files.read_traceback(),
         }
-        tables = {"result": _pairs("result", facts), "settings": _pairs("setting", run.settings)}
+        tables = {"result": pairs("result", facts), "settings": pairs("setting", run.settings)}
         return Shown(template="run.html", values=values, exhibits=(run_charts(run), tables))
 
     def compare(self) -> Shown:
@@ -210,10 +207,6 @@ class Pages:
             if len(values) > 1 and key not in ("model", "task", "trainer.start_from"):
                 swept[key] = ",".join(values)
         return describe(swept)
-
-
-def _pairs(noun: str, values: dict[str, Any]) -> list[list[Any]]:
-    return [[noun, "value"], *([key, value] for key, value in values.items() if value is not None)]
 
 
 class _SideBySide:

@@ -21,6 +21,7 @@ from minrank.pretrained.loading import Vet, load, naming_memory, quietly, transf
 from minrank.pretrained.model import LoadedModel
 from minrank.pretrained.windows import TextWindows
 from minrank.render import vega
+from minrank.render.results import open_results
 from minrank.store.out import OutFolder, PathName, nearby, out_path
 from minrank.store.provenance import provenance
 from minrank.tracking.loggers import CsvLogger, WandbLogger
@@ -80,6 +81,8 @@ class PretrainedJob:
     def finish(self, folder: PretrainedFolder, answer: str) -> None:
         """Print the answer, and publish the folder."""
         if self.progress_bar.shown:
+            if step := open_results(folder).next_step():
+                answer += f"\n\n{step}"
             print(f"\n{answer}\n\nReport: {nearby(folder.report)}")
         with closing(Publisher(folder)) as publisher:
             publisher.finish(self.progress_bar.say)

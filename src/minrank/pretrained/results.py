@@ -7,7 +7,7 @@ from typing import Any
 from minrank.config.schema import show
 from minrank.pretrained.files import PretrainedRecord, Row
 from minrank.render.results import Results, file_name
-from minrank.render.tables import Table
+from minrank.render.tables import Number, Table
 from minrank.render.view import Spec
 
 SCHEMA = "https://vega.github.io/schema/vega-lite/v6.json"
@@ -56,11 +56,12 @@ def describe_shape(model: Row) -> str:
     )
 
 
-def added_loss(row: Row) -> str:
+def added_loss(row: Row) -> Number:
     if row["increase"] is None:
-        return "not finite"
+        return Number("not finite")
     error = f" ± {row['standard_error']:.3f}" if row["standard_error"] else ""
-    return f"{round(row['increase'], 3) or 0:+.3f}{error}".removesuffix(" ± 0.000")
+    text = f"{round(row['increase'], 3) or 0:+.3f}{error}".removesuffix(" ± 0.000")
+    return Number(text, row["increase"], standard_error=row["standard_error"])
 
 
 def read_as(encoding: str, field: str | None) -> str:

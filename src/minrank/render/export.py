@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from minrank.render.charts import Charts
-from minrank.render.tables import Table, cell
+from minrank.render.tables import Table, cell, in_numbers
 from minrank.render.view import Spec, View, for_paper
 from minrank.store.files import FORMAT, csv_text
 from minrank.store.owned import OwnedFiles
@@ -60,7 +60,7 @@ def export_figure(spec: Spec, kind: FigureFormat) -> bytes:
 def export_table(table: Table, kind: TableFormat) -> str:
     if kind == "tex":
         return latex_table(table)
-    header, *rows = table
+    header, *rows = in_numbers(table)
     return csv_text([dict(zip(header, row, strict=True)) for row in rows], first=header)
 
 

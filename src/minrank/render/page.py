@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cache
-from operator import call
 from typing import Any
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
@@ -20,11 +19,8 @@ class Page:
     values: dict[str, Any]
 
     def standalone(self) -> str:
-        return (
-            templates(self.package)
-            .get_template(self.template)
-            .render(self.values, vega=vega.bundle())
-        )
+        template = templates(self.package).get_template(self.template)
+        return template.render(self.values, vega=vega.bundle())
 
 
 @cache
@@ -32,6 +28,6 @@ def templates(*packages: str) -> Environment:
     """Templates of the packages named come first, so they can replace the shared ones."""
     loader = ChoiceLoader([PackageLoader(package) for package in (*packages, "minrank.render")])
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
-    environment.filters.update(cell=cell, drawn=call)
+    environment.filters.update(cell=cell)
     environment.globals["format"] = FORMAT
     return environment

@@ -1,7 +1,9 @@
 """What a kind of result tells `report`, the dashboard and W&B about its `out` folder."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import PureWindowsPath
 from pkgutil import resolve_name
@@ -11,13 +13,15 @@ from minrank.config.catalog import Settings
 from minrank.errors import MinrankError
 from minrank.registry import KINDS
 from minrank.render.charts import Charts
+from minrank.render.next_step import NextStep, Repeat
 from minrank.render.page import Page
-from minrank.render.tables import Table
+from minrank.render.tables import Table, pairs
 from minrank.store.files import blaming, json_text, read_json
 from minrank.store.out import OutFolder
 from minrank.store.owned import write_derived
 from minrank.store.provenance import provenance
 from minrank.store.run import RunSoFar
+from minrank.store.sharing import for_sharing
 from minrank.verdicts.labels import describe
 from minrank.verdicts.verdict import Verdict
 from minrank.verdicts.wording import Line
@@ -25,8 +29,10 @@ from minrank.verdicts.wording import Line
 Exhibits = tuple[Charts, dict[str, Table]]
 """Charts and tables, by the names that they are exported under."""
 
+_LONGEST_NAME = 120
+
 State = Literal[
-    "running", "queued", "killed", "unfinished", "finished", "has problems", "unreadable"
+    "running", "queued", "killed", "stopped", "unfinished", "finished", "has problems", "unreadable"
 ]
 """`unfinished` is for work that may or may not be going on, such as on another cluster."""
 
@@ -38,6 +44,7 @@ class Listing:
     state: State
     """As the files tell it. `Results.state` adds whether anything is at work."""
     runs: int | None = None
+    pending_runs: int = 0
     trained_ranks: list[int] = field(default_factory=list)
     some_unsolved: bool = False
     verdicts: list[str]
@@ -71,6 +78,23 @@ def file_name(path: object) -> str:
     return PureWindowsPath(str(path)).name or str(path)
 
 
+def name_suffixes(labels: Sequence[str]) -> list[str]:
+    """Return what tells apart the exported files of these things, on any file system.
+
+    >>> name_suffixes(["model=gla optimizer.lr=0.1", "a/b", "A b"]), name_suffixes(["alone"])
+    (['_model-gla_optimizer.lr-0.1', '_a_b_2', '_A_b_3'], [''])
+    """
+    if len(labels) < 2:
+        return [""] * len(labels)
+    safe = (re.sub(r"[^\w.-]+", "_", label.replace("=", "-")).strip("_.") for label in labels)
+    names = [name.encode()[:_LONGEST_NAME].decode(errors="ignore") for name in safe]
+    counts = Counter(name.lower() for name in ["", *names])
+    return [
+        f"_{name}" if counts[name.lower()] == 1 else f"_{name}_{number}".replace("__", "_")
+        for number, name in enumerate(names, start=1)
+    ]
+
+
 class Results:
     """A kind of result subclasses this, and is listed in `registry.KINDS`.
 
@@ -82,7 +106,7 @@ class Results:
     uploads: ClassVar[str]
     """For a kind that takes `logger=wandb`, the import path of its subclass of `Uploads`."""
     note: ClassVar[str] = ""
-    """What the plain page says under the answer."""
+    """What the page says under the answer."""
 
     def __init__(self, folder: OutFolder) -> None:
         self.folder = folder
@@ -132,7 +156,7 @@ class Results:
         return self
 
     def lines(self) -> list[Line]:
-        """Return the answer, for the top of the dashboard's page."""
+        """Return the answer, for the top of the page."""
         return [Line("", self.summary().get("sentence", "It has not finished."))]
 
     def verdicts(self) -> list[tuple[Verdict, Settings]]:
@@ -150,20 +174,40 @@ class Results:
         """Map names that outlast added work to the numbered names of exhibits, which do not."""
         return {}
 
-    def page(self) -> Page | None:
-        """Return a page for the dashboard, in place of `plain_page`."""
-        return None
+    def page(self, shared: bool = False) -> Page:
+        """Return the page of the dashboard or, if `shared`, the same with no folder above `out`."""
+        charts, tables = self.exhibits()
+        settings = self.settings() | self.summary().get("versions", {})
+        values = {
+            "title": self.folder.path.name,
+            "subtitle": self.about(),
+            "lines": self.lines(),
+            "note": self.note,
+            "charts": charts,
+            "tables": tables,
+            "settings": pairs("key", for_sharing(settings) if shared else settings),
+        }
+        return Page(__package__, "answer.html", values)
 
     def plain_page(self, exhibits: Exhibits, subtitle: str = "") -> Page:
-        """Return a page of its `lines` and these exhibits."""
-        charts, tables = exhibits
-        values: dict[str, Any] = {
-            "title": self.folder.path.name,
-            "subtitle": subtitle,
-            "note": self.note,
-        }
-        values |= {"lines": self.lines(), "charts": charts, "tables": tables}
-        return Page(__package__, "answer.html", values)
+        page = self.page(shared=True)
+        return replace(page, values=page.values | {"next_step": None})
+
+    def write_report(self) -> None:
+        with blaming(self.folder.path):
+            page, step = self.page(shared=True), self.next_step()
+            values = page.values | {"next_step": step and step.shared_instruction()}
+            text = replace(page, values=values).standalone()
+        write_derived(self.folder.report, text)
+
+    def next_step(self) -> NextStep | None:
+        """Return what moves on a result that is stopped, undecided or unconfirmed."""
+        return None if self.summary().get("complete") else self.again("To resume it")
+
+    def again(self, purpose: str, changes: Settings | None = None) -> NextStep:
+        """Offer the folder's latest command, with these keys changed."""
+        latest = next(reversed(self.folder.commands()), None)
+        return NextStep(purpose, self.folder.path, [Repeat(latest, changes or {})])
 
     def changes_unseen(self) -> bool:
         """Whether what was read can go stale while no file changes."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from minrank.config.catalog import Settings
 from minrank.errors import counted
+from minrank.render.next_step import NextStep
 from minrank.render.page import Page
 from minrank.render.results import Exhibits, Results
 from minrank.render.tables import as_table
@@ -21,7 +22,7 @@ from minrank.store.upgrade import charts_in_report
 ClaimEntry = dict[str, Any]
 
 _COLUMNS = ("claim", "source", "criterion", "measured", "verdict")
-_UNFINISHED = "Some claims are not measured yet: run the command again with the same out."
+_UNFINISHED = "Some claims are not measured yet."
 
 
 class ReproductionResults(Results):
@@ -48,16 +49,24 @@ class ReproductionResults(Results):
         with blaming(self.folder.summary):
             claims, charts = self._claims(), self._charts()
             sentence = _tally([claim["verdict"] for claim in claims])
-            entries = [claim | {"chart": charts.get(claim["claim"])} for claim in claims]
-            values = {"title": "Claims", "sentence": sentence, "claims": entries}
-            page = Page(__package__, "claims.html", values).standalone()
             said = [*map(describe_claim, claims), "", sentence]
             said += [] if summary["complete"] else [_UNFINISHED]
         if not self.charts_file.exists():
             self._write_charts(charts)
-        write_derived(self.folder.report, page)
+        self.write_report()
         write_derived(self.table, csv_text(claims, _COLUMNS))
         return "\n".join(said), summary["complete"] and not any(map(_failed, claims))
+
+    def page(self, shared: bool = False) -> Page:
+        page = super().page(shared)
+        with blaming(self.folder.summary):
+            return Page(__package__, "claims.html", page.values | {"claims": self._claims()})
+
+    def next_step(self) -> NextStep | None:
+        with blaming(self.folder.summary):
+            has_failed = any(map(_failed, self._claims()))
+        retry = "Once the cause is fixed, to measure the claims that failed"
+        return super().next_step() or (self.again(retry) if has_failed else None)
 
     def settings(self) -> Settings:
         with blaming(self.folder.summary):

@@ -7,17 +7,24 @@ from pathlib import Path
 
 from minrank.config.catalog import Settings
 from minrank.config.run_settings import ADDED_KEYS, deciding
+from minrank.render.next_step import NextStep, Repeat
+from minrank.render.results import State
+from minrank.search.keys import SearchKeys
 from minrank.store.files import DamagedFile, parsed, read_json, write_json
 from minrank.store.out import StoredRuns
 from minrank.store.run import Run, Scores
 from minrank.store.upgrade import upgrade_search_settings
+from minrank.sweeps.advice import Commands, advising, owners, resuming
 from minrank.sweeps.judging import Judged, Judging, StoredBaselines
-from minrank.sweeps.record import assemble
+from minrank.sweeps.record import Sweep, assemble
 from minrank.sweeps.results import SweepResults
 from minrank.verdicts.evidence import EFFORT, Evidence, SearchFacts
 from minrank.verdicts.judge import judge
 from minrank.verdicts.labels import Labels, sort_key
 from minrank.verdicts.verdict import Verdict
+
+RUNNING = "it is running, or was interrupted"
+"""What a search stores as `stopped` during a round."""
 
 
 def question_of(settings: Settings, size_key: str) -> str:
@@ -114,8 +121,36 @@ class SearchResults(SweepResults):
         judging = SearchJudging(searches=[stored], baselines=StoredBaselines(self.folder))
         return next(iter(assemble(self.folder, StoredRuns(runs), judging).verdicts), None)
 
+    def step_after(self, sweep: Sweep, commands: Commands) -> NextStep | None:
+        stopped = [facts for facts in self.read_facts() if facts.stopped]
+        if not stopped:
+            return resuming(sweep, commands) or advising(sweep, commands, SearchKeys.max_runs)
+        budgets = sorted({own.spent_budget[0] for own in stopped if own.spent_budget})
+        most_runs = max(map(_larger_budget, stopped))
+        changes = {key: most_runs if key == "find.max_runs" else None for key in budgets}
+        run_ids = [[*own.all_ids, *(run.run_id for run in sweep.pending)] for own in stopped]
+        askers = [owners(own, commands)[-1] for own in run_ids]
+        repeats = [Repeat(own, changes) for own in commands or askers[:1] if own in askers]
+        purpose = "To resume it with a larger budget" if budgets else "To resume it"
+        if not budgets and (step := resuming(sweep, commands)):
+            purpose = step.purpose
+        return NextStep(purpose, sweep.out, repeats)
+
+    def state(self) -> State:
+        state = super().state()
+        if state != "killed" or self.sweep.pending:
+            return state
+        was_cut_short = any(own.stopped == RUNNING for own in self.read_facts())
+        return "killed" if was_cut_short else "stopped"
+
     def judging(self) -> Judging:
         return SearchJudging(searches=self.read_facts())
+
+
+def _larger_budget(facts: SearchFacts) -> int:
+    key, value = facts.spent_budget or (None, 0)
+    allowed = int(value) if key == "find.max_runs" else 0
+    return max(SearchKeys.max_runs, 2 * allowed, 4 * len(facts.all_ids))
 
 
 def _continuing(facts: SearchFacts, before: SearchFacts) -> SearchFacts:

@@ -18,6 +18,7 @@ from minrank.pretrained.results import (
     title_of,
 )
 from minrank.render.charts import Charts
+from minrank.render.next_step import NextStep
 from minrank.render.page import Page
 from minrank.render.results import Exhibits, Listing
 from minrank.render.view import Spec
@@ -63,9 +64,14 @@ class ShrinkResults(PretrainedResults):
             return replace(listing, state="has problems", verdicts=[*listing.verdicts, changed])
         return replace(listing, state="has problems") if shrink.missed_budget else listing
 
-    def page(self) -> Page:
+    def page(self, shared: bool = False) -> Page:
         with blaming(self.files.record):
-            return _page_loading(self.files, str(self.files.model))
+            return _page(self.files, "model" if shared else str(self.files.model))
+
+    def next_step(self) -> NextStep | None:
+        with blaming(self.files.record):
+            rerun = words.rerun(self.files.read_shrink())
+        return self.again(*rerun) if rerun else None
 
     def settings(self) -> Settings:
         shrink = self.files.read_shrink()
@@ -109,7 +115,7 @@ def write_shrink_reports(folder: ShrinkFolder) -> Shrink:
         state |= {"choice": chosen and {key: chosen[key] for key in ("model", "bits")}}
         state |= {"choice_sentence": reason}
     write_derived(folder.summary, json_text(state | findings | plan))
-    write_derived(folder.report, _page(folder))
+    ShrinkResults(folder).write_report()
     OwnedFiles(folder.path).write(folder.tables(shrink))
     return shrink
 
@@ -122,12 +128,7 @@ def _model_changed(folder: ShrinkFolder, shrink: Shrink, name: str) -> str | Non
     return words.model_changed(name, damage) if damage else None
 
 
-def _page(folder: ShrinkFolder) -> str:
-    """A report goes to people who need not know where its folder lies."""
-    return _page_loading(folder, "model").standalone()
-
-
-def _page_loading(folder: ShrinkFolder, model: str) -> Page:
+def _page(folder: ShrinkFolder, model: str) -> Page:
     """The page of the report and of the dashboard. `model` is the path that it gives to load."""
     shrink = folder.read_shrink()
     found, (charts, tables) = shrink.findings, _exhibits(shrink)

@@ -2,10 +2,11 @@
 
 from itertools import groupby
 
+from minrank.config.catalog import Settings
 from minrank.errors import counted
 from minrank.pretrained.files import Row
 from minrank.pretrained.results import added_loss, describe_shape, read_as
-from minrank.render.tables import Table, aligned
+from minrank.render.tables import Number, Table, aligned
 from minrank.shrink.choice import advice
 from minrank.shrink.files import Shrink, ShrinkFindings
 from minrank.store.files import DamagedFile
@@ -18,13 +19,13 @@ METHODS = {
     "plain_both": "plain SVD of keys and values",
     "audit": "the audit's truncation",
 }
-UNFINISHED = "The shrink has not finished: run the command again with the same out."
+UNFINISHED = "The shrink has not finished."
 # Timings within this ratio of each other are the same, as far as a few steps can tell.
 _NOISE = 1.05
 
 
-def percent(fraction: float) -> str:
-    return f"{100 * fraction:.3g}%"
+def percent(fraction: float) -> Number:
+    return Number(f"{100 * fraction:.3g}%", fraction)
 
 
 def headline(shrink: Shrink) -> str:
@@ -66,9 +67,24 @@ def statements(shrink: Shrink, out: str) -> list[str]:
     saving = f"Its cache takes {after:,} bytes a token instead of {before:,}, in {dtype}."
     step = f"Next: minrank.load_pretrained({out!r}) opens it."
     if shrink.missed_budget:
-        step = "Next: add text like that to text=, raise tokens, or give a larger cache."
+        step = "More text like that in text= may help, and so may a larger cache."
     remarks = [*_remarks(shrink, found), *advice(shrink)]
     return [headline(shrink), _beside_baselines(found), saving, *remarks, step]
+
+
+def rerun(shrink: Shrink) -> tuple[str, Settings] | None:
+    """Return why to repeat the command, and the keys to change."""
+    if (found := shrink.findings) is None:
+        return "To resume it", {}
+    if not shrink.missed_budget:
+        return None
+    budget, tokens, context = (shrink.settings[key] for key in ("loss_budget", "tokens", "context"))
+    missed = [row for row in found.losses if not row["within_budget"]]
+    used = sum(found.tokens[part] for part in ("fit", "choose", "test"))
+    has_more_text = tokens and used + context > tokens
+    if has_more_text and all(_is_undecided(row, budget) for row in missed):
+        return "To choose and confirm a size on more tokens", {"tokens": 4 * tokens}
+    return "To choose a size with room to spare", {"loss_budget": budget / 2}
 
 
 def model_changed(folder: str, damage: DamagedFile) -> str:
@@ -135,8 +151,11 @@ def loss_table(found: ShrinkFindings) -> Table:
     table: Table = [["text", "context", "tokens", "original loss", "nats added"]]
     for row in found.losses:
         over = " (not within the budget)" if row["within_budget"] is False else ""
-        counts = [f"{row[key]:,}" for key in ("context", "tokens")]
-        table.append([row["text"], *counts, row["original_loss"], added_loss(row) + over])
+        counts = [Number.of(row[key], ",") for key in ("context", "tokens")]
+        added = Number(
+            added_loss(row) + over, row["increase"], standard_error=row["standard_error"]
+        )
+        table.append([row["text"], *counts, row["original_loss"], added])
     return table
 
 
@@ -152,7 +171,7 @@ def bits_label(row: Row) -> str:
 def bits_table(found: ShrinkFindings) -> Table:
     table: Table = [["model and cache", "bytes a token", "of a 16-bit cache", "nats added"]]
     for row in found.bits:
-        sizes = f"{row['bytes_per_token']:,}", percent(row["of_16_bit"])
+        sizes = Number.of(row["bytes_per_token"], ","), percent(row["of_16_bit"])
         table.append([bits_label(row), *sizes, added_loss(row)])
     return table
 
@@ -160,11 +179,11 @@ def bits_table(found: ShrinkFindings) -> Table:
 def curve_table(found: ShrinkFindings) -> Table:
     """The nats that each method adds, a row for each fraction of the cache."""
     methods = [method for method in METHODS if any(row["method"] == method for row in found.curve)]
-    table = [["cache kept", *(METHODS[method] for method in methods)]]
+    table: Table = [["cache kept", *(METHODS[method] for method in methods)]]
     ordered = sorted(found.curve, key=lambda row: row["cache"])
     for kept, rows in groupby(ordered, key=lambda row: percent(row["cache"])):
         cells = {row["method"]: added_loss(row) for row in rows}
-        table.append([kept, *(cells.get(method, "") for method in methods)])
+        table.append([kept, *(cells.get(method) for method in methods)])
     return table
 
 
@@ -182,7 +201,10 @@ def footprint_table(found: ShrinkFindings) -> Table:
         )
     return [
         ["measured", "before", "after", "ratio"],
-        *([label, f"{a:{form}}", f"{b:{form}}", f"{b / a:.2f}"] for label, a, b, form in pairs),
+        *(
+            [label, Number.of(a, form), Number.of(b, form), Number.of(b / a, ".2f")]
+            for label, a, b, form in pairs
+        ),
     ]
 
 

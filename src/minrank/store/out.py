@@ -9,7 +9,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -199,12 +199,24 @@ class OutFolder:
         except DamagedFile:
             created = datetime.now().astimezone().isoformat(timespec="seconds")
             manifest = {"id": uuid.uuid4().hex[:12], "name": self.path.name, "created": created}
-        latest = None if (typed := current_invocation()) is None else asdict(typed)
-        commands = [earlier for earlier in manifest.get("commands", []) if earlier != latest]
-        write_json(
-            self.manifest,
-            manifest | {"kind": kind, "wandb": wandb, "commands": [*commands, latest]},
+        latest, stored = current_invocation(), manifest.get("commands", [])
+        earlier = parsed(list[Invocation | None], self.manifest, stored)
+        # A command that is given again moves to the end, and keeps its runs.
+        commands = sorted(
+            [*earlier, *[latest] * (latest not in earlier)], key=lambda c: c == latest
         )
+        manifest |= {"kind": kind, "wandb": wandb}
+        self._write_commands(manifest, commands)
+
+    def record_runs(self, run_ids: Collection[str]) -> None:
+        """Note that the latest command asked for these runs, so that it can be offered to go on with them."""
+        commands = self.commands()
+        if commands and (latest := commands[-1]) and not {*run_ids} <= {*latest.runs}:
+            commands[-1] = replace(latest, runs=sorted({*latest.runs, *run_ids}))
+            self._write_commands(self.read_manifest(), commands)
+
+    def _write_commands(self, manifest: dict[str, Any], commands: list[Invocation | None]) -> None:
+        write_json(self.manifest, manifest | {"commands": [c and asdict(c) for c in commands]})
 
     def make_current(self, runs: Sequence[RunSettings]) -> None:
         """Let these runs supersede those that other code made of their model, task or training."""

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -21,22 +21,11 @@ class Invocation:
     """What followed `minrank`."""
     folder: str
     """The working folder, from which its relative paths start."""
+    runs: list[str] = field(default_factory=list, compare=False)
+    """The ids of the runs that it asked for."""
 
     def __str__(self) -> str:
         return shlex.join(["minrank", *self.arguments])
-
-    def resuming(self, out: Path) -> str:
-        """Return a line for a shell that goes on with the work in `out`.
-
-        >>> Invocation(["find", "out=old", "seed=range(2)"], "/a b").resuming(Path("/a b/new"))
-        "cd '/a b' && minrank find 'seed=range(2)' out=new"
-        """
-        if out.is_relative_to(self.folder):
-            out = out.relative_to(self.folder)
-        others = [word for word in self.arguments if not word.lstrip("+").startswith("out=")]
-        return (
-            f"cd {shlex.quote(self.folder)} && {Invocation([*others, f'out={out}'], self.folder)}"
-        )
 
 
 _typed: ContextVar[Invocation | None] = ContextVar("invocation", default=None)

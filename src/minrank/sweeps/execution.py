@@ -1,7 +1,6 @@
 """One command's hold on an `out` folder: it adds runs, then reports and publishes them."""
 
 import re
-import shlex
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -201,6 +200,7 @@ class Execution:
         specs = [run.spec for run in runs]
         self._check_probes(specs)
         folder.make_current(specs)
+        folder.record_runs([folder.run(spec.run_id).path.name for spec in specs])
         self._register(todo)
         keep_source(folder, specs, folder)
         for note in dict.fromkeys(note for run in runs for note in run.notes):
@@ -227,10 +227,9 @@ class Execution:
                 self.event_files.copy(run.spec.run_id for run in runs)
         except KeyboardInterrupt:
             with suppress(MinrankError):
-                self.results.write_tables(self.results.read())
-            self.note(
-                f"Interrupted. To go on, run the same command with out={shlex.quote(nearby(folder.path))}"
-            )
+                sweep = self.results.read()
+                self.results.write_tables(sweep)
+                self.note(f"Interrupted. {sweep.next_step or ''}".strip())
             raise
         finally:
             progress.close()

@@ -20,6 +20,7 @@ from minrank.render.rank_charts import (
     other_settings,
     rank_curve,
 )
+from minrank.render.results import name_suffixes
 from minrank.render.run_charts import overlay, training_curves
 from minrank.render.tables import Table, answers, as_table, frontier_table, rank_table
 from minrank.store.run import Run
@@ -27,7 +28,7 @@ from minrank.store.sharing import for_sharing, without_folders
 from minrank.sweeps.record import Sweep, problems, shared_settings
 from minrank.verdicts.labels import describe, subject
 from minrank.verdicts.verdict import Verdict
-from minrank.verdicts.wording import size_name
+from minrank.verdicts.wording import STATES, size_name
 
 _MOST_LINES, _MOST_HEAT_MAPS, _MOST_UNFINISHED = 10, 6, 16
 
@@ -49,9 +50,9 @@ class Section:
     charts: Charts
 
     @property
-    def answer(self) -> str:
+    def answer(self) -> int | None:
         """The first cell of the table's row that is marked."""
-        return str(self.verdict.smallest_solving_rank)
+        return self.verdict.smallest_solving_rank
 
 
 class SweepPage:
@@ -62,6 +63,7 @@ class SweepPage:
         """
         self.sweep, self._run_ids = sweep, run_ids
         self.lasting_names: dict[str, str] = {}
+        self._is_final = not sweep.pending and all(v.settled for v in sweep.verdicts)
         self.sections = self._sections()
         self._frontiers = self._frontier_sections()
         self._overview = self._unfinished_chart() | self._overview_charts()
@@ -75,7 +77,7 @@ class SweepPage:
         ranks = [
             verdict.settings
             | {verdict.size_key: row.rank, "metric": verdict.metric, "median": row.median}
-            | {"low": row.low, "high": row.high, "state": row.state}
+            | {"low": row.low, "high": row.high, "state": STATES.get(row.state or "")}
             | {"estimate": row.estimate, "lower": row.lower, "upper": row.upper}
             | {"solved": row.solved, "runs": row.runs, "proved limit": row.limit}
             for verdict, runs in ((own.verdict, own.runs) for own in self.sections)
@@ -85,7 +87,7 @@ class SweepPage:
         ]
         pairs = zip(self.sweep.runs, self.sweep.rows(), strict=True)
         return {
-            "answers": as_table(answers([own.verdict for own in self.sections])),
+            "answers": as_table(answers([own.verdict for own in self.sections], self._is_final)),
             "ranks": as_table(ranks),
             "runs": as_table([row for run, row in pairs if self._shows([run])]),
         } | {own.table_name: own.table for own in self._frontiers + self.sections}
@@ -100,6 +102,9 @@ class SweepPage:
             "title": sweep.out.name,
             "subtitle": f"{subject(runs)} · {counted(len(runs), 'run')}".lstrip(" ·"),
             "problems": problems(sweep, with_pending=False) if is_live else _shared_problems(sweep),
+            "so_far": f"So far, from {len(sweep.runs)} of {len(runs)} runs:"
+            if sweep.pending
+            else "",
             "overview": self._overview,
             "frontiers": self._frontiers,
             "sections": self.sections,
@@ -113,19 +118,20 @@ class SweepPage:
     def _shows(self, runs: Sequence[Run]) -> bool:
         return self._run_ids is None or any(run.run_id in self._run_ids for run in runs)
 
-    def _name(self, stem: str, number: int | None, runs: Sequence[Run]) -> str:
-        """Numbers move when a sweep is extended, so an exhibit is also named by each of its runs."""
-        name = stem if number is None else f"{stem}_{number}"
-        self.lasting_names |= {f"{stem}-{run.run_id}": name for run in runs}
-        return name
+    def _name(self, stem: str, suffix: str, number: int, runs: Sequence[Run]) -> str:
+        """Names change when a sweep is extended, so an exhibit also answers to each of its runs."""
+        self.lasting_names |= {f"{stem}-{run.run_id}": stem + suffix for run in runs}
+        self.lasting_names[f"{stem}_{number}"] = stem + suffix
+        return stem + suffix
 
     def _sections(self) -> list[Section]:
         found = []
-        judged = zip(self.sweep.verdicts, self.sweep._judged, strict=True)
-        for index, (verdict, runs) in enumerate(judged, start=1):
+        suffixes = name_suffixes([describe(verdict.settings) for verdict in self.sweep.verdicts])
+        judged = zip(self.sweep.verdicts, self.sweep._judged, suffixes, strict=True)
+        for index, (verdict, runs, suffix) in enumerate(judged, start=1):
             if not self._shows(runs):
                 continue
-            name = partial(self._name, number=index if len(self.sweep.verdicts) > 1 else None)
+            name = partial(self._name, suffix=suffix, number=index)
             charts: Charts = {
                 name("rank_curve", runs=runs): partial(rank_curve, [verdict]),
                 name("training_curves", runs=runs): partial(training_curves, runs, verdict),
@@ -144,6 +150,7 @@ class SweepPage:
 
     def _frontier_sections(self) -> list[Section]:
         found = []
+        suffixes = name_suffixes([describe(own.verdict.settings) for own in self.sweep.frontiers])
         for index, frontier in enumerate(self.sweep.frontiers, start=1):
             verdict = frontier.verdict
             runs = [
@@ -153,8 +160,7 @@ class SweepPage:
             ]
             if not self._shows(runs):
                 continue
-            number = index if len(self.sweep.frontiers) > 1 else None
-            name = self._name(f"against_{verdict.size_key}", number, runs)
+            name = self._name(f"against_{verdict.size_key}", suffixes[index - 1], index, runs)
             title = f"All models by {size_name(verdict.size_key)} {describe(verdict.settings)}"
             found.append(
                 Section(
@@ -204,9 +210,11 @@ class SweepPage:
             for own in self.sections:
                 if own.verdict.settings.get(key) is not None and drawable(own.verdict):
                     alike[other_settings(own.verdict, key), own.verdict.metric].append(own)
+            suffixes = name_suffixes([rest for rest, _ in alike])
             for index, ((rest, _), group) in enumerate(alike.items(), start=1):
                 if index <= _MOST_HEAT_MAPS:
-                    name = self._name(f"heat_map_{key}", index, [r for s in group for r in s.runs])
+                    runs = [run for own in group for run in own.runs]
+                    name = self._name(f"heat_map_{key}", suffixes[index - 1], index, runs)
                     mapped = [own.verdict for own in group]
                     charts[name] = partial(heat_map, mapped, key, rest and f"({rest})")
         return charts | {

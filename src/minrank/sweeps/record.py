@@ -11,6 +11,7 @@ from minrank.config.catalog import Settings
 from minrank.config.run_settings import without_implied
 from minrank.errors import MinrankError, counted
 from minrank.launch.queue import JobReport, describe_jobs
+from minrank.render.next_step import NextStep
 from minrank.render.tables import aligned, frontier_table, rank_table
 from minrank.store.files import DamagedFile
 from minrank.store.out import OutFolder, StoredRuns, Superseded
@@ -43,6 +44,8 @@ class Sweep:
     """A message for each stored file that could not be read."""
     frontiers: list[Frontier] = field(default_factory=list)
     """With `against`, the comparison of all models on each task."""
+    next_step: NextStep | None = None
+    """What moves it on, if it is stopped or a verdict is open. Print it for the command."""
     _labels: Labels
     _superseded: list[Superseded] = field(default_factory=list)
     _judged: list[list[Run]] = field(default_factory=list)
@@ -118,7 +121,8 @@ class Sweep:
             found[_MOST_LISTED:] = [
                 f"... and {len(found) - _MOST_LISTED} more, listed in report.html."
             ]
-        return "\n\n".join(blocks + (["\n".join(found)] if found else [])) or "There are no runs."
+        blocks += ["\n".join(found), str(self.next_step or "")]
+        return "\n\n".join(filter(None, blocks)) or "There are no runs."
 
 
 def assemble(folder: OutFolder, contents: StoredRuns, judging: Judging) -> Sweep:

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from minrank.config.catalog import Settings
-from minrank.errors import counted
+from minrank.render.next_step import NextStep
 from minrank.render.page import Page
 from minrank.render.results import Exhibits, ListedRun, Listing, Progress, Results, State
 from minrank.store.files import DamagedFile, csv_text, json_text, read_as, write_json
 from minrank.store.owned import write_derived
 from minrank.store.provenance import provenance
 from minrank.store.run import Run, RunSoFar, is_faulty
+from minrank.sweeps.advice import Commands, advising, resuming
 from minrank.sweeps.judging import Judging, StoredBaselines
 from minrank.sweeps.page import SweepPage
 from minrank.sweeps.record import Sweep, assemble, shared_settings
@@ -74,7 +75,13 @@ class SweepResults(Results):
         baselines = StoredBaselines(self.folder)
         judging = replace(self.judging(), baselines=baselines)
         sweep = assemble(self.folder, self.folder.read(), judging)
-        return replace(sweep, damaged=sweep.damaged + list(dict.fromkeys(baselines.damaged)))
+        sweep = replace(sweep, damaged=sweep.damaged + list(dict.fromkeys(baselines.damaged)))
+        with suppress(DamagedFile):
+            return replace(sweep, next_step=self.step_after(sweep, self.folder.commands()))
+        return sweep
+
+    def step_after(self, sweep: Sweep, commands: Commands) -> NextStep | None:
+        return resuming(sweep, commands) or advising(sweep, commands)
 
     def references(self) -> set[str]:
         """Return the runs, finished or not, of the largest size in each comparison of sizes."""
@@ -95,10 +102,10 @@ class SweepResults(Results):
 
     def collect(self) -> Sweep:
         """Read the runs, and write the tables and the page that follow from them."""
-        sweep = self.read()
-        self.write_tables(sweep)
-        write_derived(self.folder.report, SweepPage(sweep).page(_MOST_CHARTED).standalone())
-        return sweep
+        fresh = type(self)(self.folder)
+        self.write_tables(fresh.sweep)
+        fresh.write_report()
+        return fresh.sweep
 
     def write_tables(self, sweep: Sweep) -> None:
         summary = {"kind": self.kind, "has_comparison": self.comparison_file.exists()}
@@ -107,23 +114,24 @@ class SweepResults(Results):
 
     def rebuild(self) -> tuple[str, bool]:
         self.sweep = self.collect()
-        return str(self.sweep), self.sweep.complete and not any(map(is_faulty, self.sweep.runs))
+        said = str(replace(self.sweep, next_step=None))
+        return said, self.sweep.complete and not any(map(is_faulty, self.sweep.runs))
 
     def listing(self) -> Listing:
         sweep = self.sweep
-        verdicts = [_brief(verdict) for verdict in sweep.verdicts]
+        so_far = "So far: " if sweep.pending else ""
+        verdicts = [so_far + _brief(verdict) for verdict in sweep.verdicts]
         if len(verdicts) > _MOST_LISTED:
             verdicts[_MOST_LISTED - 1 :] = [
                 f"... and {len(verdicts) - _MOST_LISTED + 1} more verdicts."
             ]
-        if sweep.pending:
-            verdicts.append(f"It lacks {counted(len(sweep.pending), 'run')}.")
         flawed = sweep.damaged or any(map(is_faulty, sweep.runs))
         return Listing(
             state="has problems" if flawed else "finished" if sweep.complete else "unfinished",
             runs=len(sweep.runs),
+            pending_runs=len(sweep.pending),
             trained_ranks=sorted({v.smallest_solving_rank or 0 for v in sweep.verdicts} - {0}),
-            some_unsolved=any(v.smallest_solving_rank is None for v in sweep.verdicts),
+            some_unsolved=any(map(_is_unsolved, sweep.verdicts)),
             verdicts=verdicts,
         )
 
@@ -207,8 +215,11 @@ class SweepResults(Results):
     def lasting_names(self) -> dict[str, str]:
         return self._shown.lasting_names
 
-    def page(self) -> Page:
-        return self._shown.page(most_charted=sys.maxsize, is_live=True)
+    def page(self, shared: bool = False) -> Page:
+        return self._shown.page(_MOST_CHARTED if shared else sys.maxsize, is_live=not shared)
+
+    def next_step(self) -> NextStep | None:
+        return self.sweep.next_step
 
     def changes_unseen(self) -> bool:
         """What is said of a submitted run comes from SLURM."""
@@ -236,6 +247,11 @@ def _run_state(sweep: Sweep, run: RunSoFar, is_locked: bool) -> str:
 
 def _order_in_search(run: Run) -> tuple[bool, int]:
     return bool(run.settings.get("trainer.start_from")), -run.rank
+
+
+def _is_unsolved(verdict: Verdict) -> bool:
+    """Whether it has a target, and no size that is enough."""
+    return verdict.plausible_ranks is not None and verdict.smallest_solving_rank is None
 
 
 def _brief(verdict: Verdict) -> str:

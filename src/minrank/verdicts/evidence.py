@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import statistics
 import sys
 from collections import defaultdict
@@ -57,6 +58,12 @@ class SearchFacts:
     """The value that tuning chose, for each key that it tried."""
     rejected: list[int] = field(default_factory=list)
     """The sizes under the largest that the model does not take."""
+
+    @property
+    def spent_budget(self) -> tuple[str, float] | None:
+        """The key that stopped it, with its value."""
+        found = re.match(r"(?:it would pass )?(find\.max_\w+)=(\S+)", self.stopped or "")
+        return found and (found[1], float(found[2]))
 
     @property
     def all_ids(self) -> list[str]:

@@ -187,7 +187,13 @@ def _score(evidence: Evidence, results: SizeResults, size: int) -> says.Score:
             explained=explained(evidence, value),
         )
     score = says.Score(
-        size=size, value=interval.estimate, target=results.target, reference=reference
+        size=size,
+        best_of=1
+        if evidence.is_relative and evidence.has_test_set
+        else len(evidence.by_size[size]),
+        value=interval.estimate,
+        target=results.target,
+        reference=reference,
     )
     if not evidence.has_test_set:
         return score
@@ -256,7 +262,7 @@ def _other_facts(verdict: Verdict, evidence: Evidence) -> Iterator[says.Statemen
     if search := evidence.search:
         yield from _from_scratch(verdict, evidence.runs)
         if search.stopped:
-            yield says.Unfinished(reason=search.stopped)
+            yield says.Unfinished(reason=search.stopped, at_budget=bool(search.spent_budget))
         built = max(evidence.runs, key=evidence.size).built
         tuned = {key: built.get(key) if own is None else own for key, own in search.tuned.items()}
         if tuned:

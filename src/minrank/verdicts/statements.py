@@ -54,6 +54,7 @@ class Statement:
 @dataclass(frozen=True, kw_only=True)
 class Unfinished(Statement):
     reason: str
+    at_budget: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +128,8 @@ class Score(Statement):
     """The metric of the size that is enough."""
 
     size: int
+    best_of: int = 1
+    """How many runs it is the best of, where it is one model's."""
     value: float
     target: float
     reference: ReferenceModel | None
@@ -182,6 +185,19 @@ class OnFrontier(Statement):
     designs: dict[int, str]
     """The settings of each model on the frontier, by its size."""
     answer: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AtEqualSize(Statement):
+    """The metric of `other` less that of `best`, which did at least as well on the validation set."""
+
+    size: int
+    best: str
+    other: str
+    difference: float
+    lower: float | None
+    upper: float | None
+    """Each a one-sided 95% limit, or None where the runs give none."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,7 @@ from itertools import groupby
 from minrank.config.schema import show
 from minrank.errors import counted
 from minrank.verdicts import statements as says
+from minrank.verdicts.evidence import COUNTED_SIZES
 from minrank.verdicts.intervals import FEWEST_GROUPS
 
 STATES = {"enough": "enough", "short": "too small", "undecided": "undecided"}
@@ -58,9 +59,12 @@ def size_name(key: str) -> str:
 
 def write(statement: says.Statement, size_key: str, metric: str) -> Line:
     noun, metric = size_name(size_key), metric_name(metric)
+    # Counted sizes are judged on the frontier alone, and other models may lie beyond it.
+    tried = "on the frontier" if size_key in COUNTED_SIZES else "tried"
     match statement:
-        case says.Unfinished(reason=reason):
-            return Line("", f"The search is not finished: {reason}. The same out resumes it.")
+        case says.Unfinished(reason=reason, at_budget=at_budget):
+            how = "it stopped at its budget, since " * at_budget
+            return Line("", f"The search is not finished: {how}{reason}.")
         case says.AttentionAddsNothing():
             return Line("", "Attention adds nothing to this model: it does as well without.")
         case says.NoUsableRun():
@@ -88,11 +92,11 @@ def write(statement: says.Statement, size_key: str, metric: str) -> Line:
         case says.Unsolved(largest=largest, best=best, best_size=size, target=target):
             return Line(
                 "Trained:",
-                f"no {noun} tried solves the task. The best {metric} is {best:.3g}, at {noun} {size}, "
+                f"no {noun} {tried} solves the task. The best {metric} is {best:.3g}, at {noun} {size}, "
                 f"against a target of {target:.3g}. {_too_small(largest, noun)}",
             )
         case says.Answer():
-            return Line("Trained:", _answer(statement, noun))
+            return Line("Trained:", _answer(statement, noun, tried))
         case says.Score():
             return Line("Score:", _score(statement, noun, metric))
         case says.Baselines(reference=reference, losses=losses):
@@ -108,6 +112,8 @@ def write(statement: says.Statement, size_key: str, metric: str) -> Line:
             return Line("Skipped:", f"the model does not take {_sizes(noun, sizes).lower()}.")
         case says.OnFrontier():
             return Line("Frontier:", _on_frontier(statement, noun))
+        case says.AtEqualSize():
+            return Line(f"At {noun} {statement.size:,}:", _at_equal_size(statement, metric))
         case says.BuiltDifferently():
             return Line("Built differently:", _built_differently(statement))
         case says.FromScratch():
@@ -225,11 +231,11 @@ def _too_small(effort: says.Effort, noun: str) -> str:
     return f"{text} of up to {effort.steps:,} steps{rates}." if effort.steps else f"{text}."
 
 
-def _answer(s: says.Answer, noun: str) -> str:
+def _answer(s: says.Answer, noun: str, tried: str) -> str:
     if s.enough is None:
         said = [f"no {noun} is shown to be enough."]
     elif s.is_reference:
-        said = [f"{noun} {s.enough}, the largest tried, is enough. No smaller {noun} matched it."]
+        said = [f"{noun} {s.enough}, the largest {tried}, is enough. No smaller {noun} matched it."]
     else:
         how = ", with no training" if s.is_untrained else ""
         count = f" (in {s.solved[0]} of {counted(s.solved[1], 'run')})" if s.solved else ""
@@ -249,6 +255,7 @@ def _answer(s: says.Answer, noun: str) -> str:
 
 def _score(s: says.Score, noun: str, metric: str) -> str:
     found = f"{metric} {s.value:.4g} at {noun} {s.size}"
+    found += f" (the best of {s.best_of} runs)" * (s.best_of > 1)
     test_set = _test_set(s.sequences, s.groups or 0) if s.sequences else None
     if (reference := s.reference) is None:
         if test_set and s.limit is not None:
@@ -295,7 +302,20 @@ def _saves(s: says.Saves, noun: str) -> str:
 def _on_frontier(s: says.OnFrontier, noun: str) -> str:
     designs = "; ".join(f"{name} ({size:,})" for size, name in s.designs.items())
     answer = f" The smallest that is enough is {s.designs[s.answer]}." if s.answer else ""
-    return f"by {noun}, each of these beats all that are no larger: {designs}.{answer}"
+    return f"by {noun}, nothing as small validated better than these: {designs}.{answer}"
+
+
+def _at_equal_size(s: says.AtEqualSize, metric: str) -> str:
+    found = (
+        f"its {metric} differs by {s.difference:+.3g}"
+        if s.difference
+        else f"its {metric} is the same"
+    )
+    if s.lower is None or s.upper is None:
+        relation = "is not told apart from" if s.difference else "ties with"
+        return f"{s.other} {relation} {s.best}: {found}, with no interval."
+    relation = "ties with" if s.lower <= 0 <= s.upper else "differs from"
+    return f"{s.other} {relation} {s.best}: {found} (95% limits {s.lower:+.2g} to {s.upper:+.2g})."
 
 
 def _built_differently(s: says.BuiltDifferently) -> str:
