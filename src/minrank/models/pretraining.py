@@ -1,6 +1,8 @@
 """A language model of Hugging Face transformers, to train from scratch and to ship as it is."""
 
+import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,9 @@ _DESCRIBED = (
 )
 _ALONE = """This is the control without attention. It was trained and judged on each token alone, so
 call it on sequences of length 1.
+"""
+_OTHER_TOKENIZER = """For this family, AutoTokenizer splits text by other rules than those of the training.
+Load the tokenizer with PreTrainedTokenizerFast.from_pretrained.
 """
 
 
@@ -159,10 +164,25 @@ class Transformers(Model):
             self.network.save_pretrained(folder)
         for weights in folder.glob("*.safetensors"):  # They are written for their owner alone.
             shutil.copymode(folder / "config.json", weights)
+        cautions = [] if self.attends else [_ALONE]
         if tokenizer:
             tokenizer.save(folder)
-        if not self.attends:
-            (folder / "README.md").write_text(_ALONE)
+            cautions += [] if _loads_unchanged(tokenizer, folder) else [_OTHER_TOKENIZER]
+        if cautions:
+            (folder / "README.md").write_text("\n".join(cautions))
+
+
+def _loads_unchanged(tokenizer: Tokenizer, folder: Path) -> bool:
+    """For a few families, such as qwen2, AutoTokenizer keeps only the vocabulary."""
+    with families.quietly(), suppress(Exception):  # Each of their classes fails in its own way.
+        loaded = families.transformers().AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False
+        )
+        own, found = (
+            json.loads(t) for t in (tokenizer.definition, loaded.backend_tokenizer.to_str())
+        )
+        return all(own[part] == found[part] for part in ("normalizer", "pre_tokenizer"))
+    return False
 
 
 def _family(family: str | None, like: str | None, like_config: Fields | None) -> str:
