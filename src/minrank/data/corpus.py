@@ -9,6 +9,7 @@ import io
 import json
 import os
 import shutil
+import sys
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -38,7 +39,7 @@ CHARACTERS_PER_TOKEN = 4
 
 _LAYOUT = 1  # Part of a cache entry's name. Raise it when the contents change.
 _PIECES_AT_ONCE, _MOST_THREADS, _TOKENS_AT_ONCE = 512, 16, 2**22
-_MOST_UNCACHED_BYTES = 2**20
+_MOST_UNCACHED_BYTES, _SLOW_TO_CHECK = 2**20, 10**8
 _MOST_BPE_CHARACTERS = 2**24
 # No text that has been read has one, and it is white space, as the line break that it stands for.
 _END_OF_RECORD = "\r"
@@ -247,6 +248,9 @@ def _tokenise(
     field: str | None,
     ids: IO[bytes],
 ) -> tuple[Lengths, dict[str, Any]]:
+    with reading(paths[0]):
+        if (size := sum(path.stat().st_size for path in paths)) > _SLOW_TO_CHECK:
+            print(f"Checking {size / 1e9:.1f} GB of text, to tokenise it once.", file=sys.stderr)
     files = [_open(path, encoding, field) for path in paths]
     refuse_unused_field(field, files, "task.")
     if encoding and all(isinstance(file, ParquetText) for file in files):

@@ -41,15 +41,18 @@ def text_shards_of(path: Path) -> list[Path]:
     """A folder's corpus is its files of one kind: token ids, or else records, or else plain text."""
     if not path.is_dir():
         return shards_of(path)
-    files = sorted(_files_under(path), key=_natural)
-    files = [file for file in files if not _ABOUT.fullmatch(file.name) and file.stat().st_size]
-    by_kind = [[file for file in files if _ending(file) in endings] for endings in _TEXT_KINDS]
-    if not any(by_kind):
+    if not any(by_kind := texts_by_kind(path)):
         raise MinrankError(
             f"{path} is a directory with no .txt, .md, .jsonl, .parquet or .bin files. Choose "
             f"others with a pattern, such as '{path / '**' / '*.py'}'."
         )
     return next(own for own in by_kind if own)
+
+
+def texts_by_kind(folder: Path) -> list[list[Path]]:
+    files = sorted(_files_under(folder), key=_natural)
+    files = [file for file in files if not _ABOUT.fullmatch(file.name) and file.stat().st_size]
+    return [[file for file in files if _ending(file) in endings] for endings in _TEXT_KINDS]
 
 
 def shard_name(path: Path, shard: Path) -> str:

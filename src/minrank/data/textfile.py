@@ -31,8 +31,8 @@ _CONTROLS = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")
 _MOST_CONTROLS = 0.01
 _JSON_LINES = (".jsonl", ".ndjson")
 _LONGEST_FIRST_RECORD = 2**24
-# Finding an encoding other than UTF-8, and reading one JSON list, take a few copies of the file.
-_GROWTH = 12
+# Finding an encoding other than UTF-8 takes a few copies of the file.
+_GROWTH, _MOST_DETECTED = 12, 500_000_000
 _MOST_COMPRESSION = 20
 _ROWS_AT_ONCE = 256
 _DUCKDB: dict[str, Any] = {"autoinstall_known_extensions": False, "threads": 1}
@@ -74,17 +74,19 @@ class TextFile:
 
         Args:
             path: plain text, or JSON records, one on each line or all in one list. It may be gzipped.
-            encoding: its encoding. With None, a file that is not UTF-8 is read whole to find that.
+            encoding: its encoding. With None it is found, except that a very large file must be UTF-8.
             field: the records' field that holds the text. By default `text`.
             prefix: what stands before the keys `encoding` and `text_field`, for messages.
         """
         path = path.expanduser()
         with reading(path, "Check the path."):
             _refuse_other_formats(path)
-            most = max(available_memory() // _GROWTH, _MOST_COMPRESSION * path.stat().st_size)
-            unpacked_size(path, most, "Unpack it.")
-            is_utf8 = not encoding and _is_utf8(path)
-            file = cls(Decoder.of(path, "utf-8" if is_utf8 else encoding, prefix), 0)
+            room = available_memory() // _GROWTH
+            most = max(room, _MOST_COMPRESSION * path.stat().st_size)
+            size = unpacked_size(path, most, "Unpack it.")
+            if not encoding and (size > min(room, _MOST_DETECTED) or _is_utf8(path)):
+                encoding = "utf-8"
+            file = cls(Decoder.of(path, encoding, prefix), 0)
             if file._holds_records(field or "text"):
                 file = replace(file, field=field or "text")
             return file._counted(prefix)

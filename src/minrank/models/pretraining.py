@@ -23,6 +23,7 @@ _DESCRIBED = (
     "intermediate_size",
     "vocab_size",
 )
+_CHUNK_SIZES = ("chunk_size", "mamba_chunk_size")
 _ALONE = """This is the control without attention. It was trained and judged on each token alone, so
 call it on sequences of length 1.
 """
@@ -44,6 +45,7 @@ class Transformers(Model):
     """
 
     accepts = ("tokens",)
+    skips_rejected_sizes = True
 
     def __init__(
         self,
@@ -80,7 +82,11 @@ class Transformers(Model):
         families.refuse_unread_fields(self.family, self.fields, given)
         families.require_size(self.family, self.fields, self.rank_key, rank)
         self.attends = attention is not False
-        self.network: Any = families.build(self.family, self.fields | {self.rank_key: rank})
+        # A recurrence fills each sequence up to whole chunks, whose size changes no output.
+        chunks = {name: 1 for name in _CHUNK_SIZES if name in self.fields and not self.attends}
+        self.network: Any = families.build(
+            self.family, self.fields | chunks | {self.rank_key: rank}
+        )
         self._balancing_loss: Tensor | None = None
 
     def _for_the_task(self, start: Fields, given: Fields, length: int) -> Fields:

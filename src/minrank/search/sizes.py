@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import cast
 
 from minrank.config.build import model_class
+from minrank.config.catalog import CONFIG
 from minrank.config.run_settings import RunSettings
 from minrank.errors import MinrankError, UnsupportedRank
 from minrank.launch.plan import tried_model
@@ -77,6 +79,9 @@ class Sizes:
         if self.key == "rank":
             full_rank = (self._model(model.rank, changes) or model).full_rank
             return full_rank or max(usual, 2 * least)
+        if self.key.startswith(CONFIG):
+            config = cast(Transformers, meta_model(self.spec, self.task.signature)).network.config
+            usual = getattr(config, self.key.removeprefix(CONFIG), None) or usual
         if self.key == "model.window":
             return self.task.signature.seq_len
         if self.key == "model.value_size":

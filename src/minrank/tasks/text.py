@@ -26,7 +26,7 @@ from minrank.data.corpus import (
     read_token_ids,
 )
 from minrank.data.files import reading
-from minrank.data.shards import content_hash, shard_splits, text_shards_of
+from minrank.data.shards import content_hash, shard_splits, text_shards_of, texts_by_kind
 from minrank.data.tokenizer import Tokenizer, refuse_unused_size
 from minrank.errors import MinrankError, counted
 from minrank.limits import Count, Positive, Proportion, Seed
@@ -44,6 +44,7 @@ _VALIDATION_TOKENS = 2**14
 _TEST_CHARACTERS = 200
 _TIMES_AS_MUCH_OF_A_TEST_FILE = 8
 _ENOUGH_SEQUENCES, _MOST_LOADED_TOKENS = 2**16, 2**22
+_MOST_NOTES = 3
 _Places = NDArray[np.int64]
 
 
@@ -181,7 +182,7 @@ class Text(Task):
 
     def describe(self) -> str | None:
         corpus, test = self._corpus, self._test_corpus
-        notes = [*corpus.notes, *(test.notes if test else ())][:_FEWEST_BLOCKS]
+        notes = [*corpus.notes, *(test.notes if test else ())][:_MOST_NOTES]
         if not self._is_short or len(self._files[0]) > 1:
             training, testing = (_named(files) for files in self._files)
             tested = len(self.splits[1]["y"]) * (self.seq_len + 1)
@@ -190,10 +191,11 @@ class Text(Task):
                 f"task=text: {len(corpus.ids):,} tokens from {training or self.corpus}, in a "
                 f"vocabulary of {corpus.vocab_size:,}. The test set is {tested:,} of {source}."
             )
-        if self.path and (unused := sorted(_files_of(self.path).keys() - {*chain(*self._files)})):
-            notes.append(
-                f"Not used: {_named(unused)}. The validation set is part of the training text."
-            )
+        if self.path:
+            path = Path(self.path).expanduser()
+            found = chain(*texts_by_kind(path)) if path.is_dir() else _files_of(self.path)
+            if unused := sorted(set(found).difference(*self._files)):
+                notes.append(f"Not used: {_named(unused)}.")
         return " ".join(notes) or None
 
     def generate(self) -> tuple[Split, Split]:

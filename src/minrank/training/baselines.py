@@ -13,6 +13,7 @@ from minrank.models.base import Model
 from minrank.signature import IGNORED, Signature, Split
 from minrank.store.out import Fits
 from minrank.tasks.base import Task, take
+from minrank.tasks.text import Text
 from minrank.training.evaluation import measure
 
 _MOST_INPUTS, _MOST_OUTPUTS, _MOST_WEIGHTS = 2**23, 2**21, 2**20
@@ -72,7 +73,7 @@ def fit_baselines(task: Task, fraction: float | None) -> Fits:
     sample = _some(train, signature)
     if not _has_plain_targets(sample, signature) or len(sample["x"]) < 2:
         return {}
-    level = _level(sample, signature)
+    level = _level(_many_labels(train) if isinstance(task, Text) else sample, signature)
     models: dict[str, Model] = {"constant": Constant(signature=signature, level=level)}
     if task.streams:
         # Nothing says that a user's targets may follow from later positions, or what their loss is.
@@ -125,6 +126,12 @@ def _some(split: Split, signature: Signature) -> Split:
     return take(
         split, torch.from_numpy(np.random.default_rng(0).permutation(count)[: max(most, 5)])
     )
+
+
+def _many_labels(split: Split) -> Split:
+    """The few sequences that a fit can take say little of a large vocabulary's frequencies."""
+    count, length = split["y"].shape
+    return {"y": split["y"][torch.arange(0, count, math.ceil(count * length / _MOST_OUTPUTS))]}
 
 
 def _has_plain_targets(split: Split, signature: Signature) -> bool:

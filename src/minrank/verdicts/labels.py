@@ -39,6 +39,7 @@ class Labels:
             key
             for key in varying
             if not (key.endswith("._target_") and key.partition(".")[0] in varying)
+            and not (key == "model.like_config" and "model.like" in varying)
         ]
         """The keys that take more than one value."""
         chosen = {key for (key, _), seen in within_model.items() if len(seen) > 1}
