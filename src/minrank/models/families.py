@@ -89,8 +89,9 @@ def read_fields(checkpoint: str) -> Fields:
             import huggingface_hub as hub
 
             cached = hub.try_to_load_from_cache(checkpoint, "config.json")
-            is_cached = isinstance(cached, str)
-            path = Path(cached if is_cached else hub.hf_hub_download(checkpoint, "config.json"))
+            if not isinstance(cached, str):
+                cached = hub.hf_hub_download(checkpoint, "config.json")
+            path = Path(cached)
         stored = json.loads((path / "config.json" if path.is_dir() else path).read_bytes())
         stored = stored.get("text_config") or stored
         kind = str(stored["model_type"])

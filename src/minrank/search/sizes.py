@@ -80,7 +80,7 @@ class Sizes:
             full_rank = (self._model(model.rank, changes) or model).full_rank
             return full_rank or max(usual, 2 * least)
         if self.key.startswith(CONFIG):
-            config = cast(Transformers, meta_model(self.spec, self.task.signature)).network.config
+            config = cast(Transformers, tried_model(self.spec, self.task)).network.config
             usual = getattr(config, self.key.removeprefix(CONFIG), None) or usual
         if self.key == "model.window":
             return self.task.signature.seq_len

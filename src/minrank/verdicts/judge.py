@@ -270,12 +270,12 @@ def _other_facts(verdict: Verdict, evidence: Evidence) -> Iterator[says.Statemen
 
 
 def _on_text(checkpoint: str, runs: Sequence[Run]) -> Iterator[says.CheckpointOnText]:
-    for run in (run for run in runs if run.run_id in checkpoint and run.loss is not None):
+    for run in (run for run in runs if run.run_id in checkpoint):
         bits = run.metrics.get("bits_per_byte")
         is_stock = run.settings.get("model._target_") == "minrank.Transformers"
-        if bits or is_stock:
+        if run.loss is not None and (bits or is_stock):
             yield says.CheckpointOnText(
-                loss=run.metrics["loss"],
+                loss=run.loss,
                 bits_per_byte=bits,
                 stock_folder=f"{checkpoint.rpartition('/')[0]}/hf" if is_stock else None,
             )
