@@ -4,7 +4,7 @@ import logging
 import os
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _NESTED = ["*/*"]
 _SAFELY = {"trust_remote_code": False, "local_files_only": True}
+_NO_MEMORY = ("can't allocate memory", "MPS backend out of memory", "Invalid buffer size")
 _ADAPTER = "adapter_config.json"
 # What torch.compile and DistributedDataParallel put into the names of the weights that they wrap.
 _WRAPPERS = {r"_orig_mod\.": "", r"^module\.": ""}
@@ -44,6 +45,8 @@ def load(
 
     def inspect(folder: Path) -> None:
         empty = _without_weights(checkpoint, folder, dtype)
+        if place.type == "mps" and empty.model.dtype == torch.float64:
+            raise MinrankError(f"{checkpoint} is in float64, which MPS lacks. Use dtype=float32.")
         if vet:
             vet(empty)
         require_room(
@@ -53,9 +56,9 @@ def load(
     with quietly():
         folder = _locate(checkpoint, inspect)
         inspect(folder)
-        model = _model(checkpoint, folder, dtype)
+        model = _model(checkpoint, folder, dtype, place)
         notes = _read_generation_config(model, folder)
-        loaded = replace(LoadedModel.of(model.to(place), checkpoint), notes=notes)
+        loaded = replace(LoadedModel.of(model, checkpoint), notes=notes)
         return loaded, _tokenizer(checkpoint, folder)
 
 
@@ -91,6 +94,9 @@ def failure(
 def require_room(needed: int, device: torch.device, what: str, fix: str) -> None:
     if device.type == "cuda":
         require_memory(needed, torch.cuda.mem_get_info(device)[0], f"{what}, on {device},", fix)
+    elif device.type == "mps":
+        free = torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+        require_memory(needed, min(free, available_memory()), f"{what}, on {device},", fix)
     else:
         require_memory(needed, available_memory(), what, fix)
 
@@ -108,9 +114,27 @@ def naming_memory(checkpoint: str) -> Iterator[None]:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    # torch has no class for a failed allocation on the CPU.
+    # torch has no class for a failed allocation on the CPU, or on MPS.
     known = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return known or "can't allocate memory" in str(error)
+    return known or any(text in str(error) for text in _NO_MEMORY)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Turn off TF32 and its like. Their rounding of products would pass for a wrong model."""
+    backends: Any = torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)
+    # torch 2.9 added a switch for each backend. Once one is set, the older one cannot be read.
+    newer = [(own, own.fp32_precision) for own in backends if hasattr(own, "fp32_precision")]
+    older = "highest"
+    with suppress(RuntimeError):
+        older = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(older)
+        for backend, precision in newer:
+            backend.fp32_precision = precision
 
 
 def _auto_class(checkpoint: str, folder: Path) -> Any:
@@ -147,7 +171,12 @@ def _language_model(model: Any) -> Any:
     return text
 
 
-def _model(checkpoint: str, folder: Path, dtype: Dtype) -> Any:
+def device_map(place: torch.device) -> torch.device | None:
+    """With one, each weight goes from its file to the device, and the host never holds them all."""
+    return None if place.type == "cpu" else place
+
+
+def _model(checkpoint: str, folder: Path, dtype: Dtype, place: torch.device) -> Any:
     auto = _auto_class(checkpoint, folder)
     fix = (
         "It needs a whole model.safetensors, or a pytorch_model.bin of tensors alone, to fit its "
@@ -161,6 +190,7 @@ def _model(checkpoint: str, folder: Path, dtype: Dtype) -> Any:
             generation_config=transformers().GenerationConfig(),
             attn_implementation="eager",
             dtype=dtype,
+            device_map=device_map(place),
             weights_only=True,
             output_loading_info=True,
             key_mapping=_WRAPPERS,

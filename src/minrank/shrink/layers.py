@@ -19,6 +19,7 @@ from minrank.errors import MinrankError, WriteError, counted
 from minrank.limits import Count
 from minrank.pretrained.loading import (
     failure,
+    device_map,
     find_device,
     library_errors,
     quietly,
@@ -215,6 +216,7 @@ def load_pretrained(
             config=config,
             attn_implementation="sdpa",
             dtype=dtype,
+            device_map=device_map(place),
             use_safetensors=True,
             trust_remote_code=False,
             local_files_only=True,
@@ -225,7 +227,7 @@ def load_pretrained(
             f"{path} and its config disagree on {counted(len(wrong), 'weight')}, such as "
             f"{wrong[0]}. {fix}"
         )
-    return model.to(place).eval()
+    return model.eval()
 
 
 def save_shrunk(model: Any, layers: list[Any], tokenizer: Any, folder: Path) -> None:
