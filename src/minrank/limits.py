@@ -57,7 +57,7 @@ def _left_under_ulimits() -> Iterator[int]:
                 yield limit - taken
 
 
-def require_memory(needed: int, available: int, what: str, fix: str) -> None:
+def require_memory(needed: int, available: float, what: str, fix: str) -> None:
     if needed > available:
         raise MinrankError(
             f"{what} needs about {needed / 1e9:,.1f} GB of memory, and the limit is the "

@@ -43,9 +43,21 @@ ADDED_KEYS: Settings = {
 A key whose default is null needs no entry, since no null is in an id.
 """
 
-_NOT_IN_ID = ("trainer.accelerator", "trainer.checkpoint_seconds")
+EXECUTION_KEYS = (
+    *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
+    *("trainer.compile", "trainer.checkpoint_seconds"),
+)
+"""They say where and how fast a run trains, and not what, and so are in no id."""
 
 TrainerPrecision = Literal["32-true", "64-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true"]
+
+Strategy = Literal[
+    "auto",
+    "ddp",
+    "ddp_spawn",
+    "ddp_find_unused_parameters_true",
+    "ddp_find_unused_parameters_false",
+]
 
 Schedule = Literal["cosine", "constant"]
 
@@ -75,6 +87,10 @@ class TrainerSettings:
     eval_every: Count = 50
     gradient_clip: NonNegative = 0.0
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
+    devices: Count | Annotated[list[Whole], Field(min_length=1)] | Literal["auto", -1] = 1
+    num_nodes: Count = 1
+    strategy: Strategy = "auto"
+    compile: bool = False
     checkpoint_seconds: NonNegative = 5.0
     validation: Proportion | None = None
     start_from: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")] | None = None
@@ -82,6 +98,13 @@ class TrainerSettings:
     accumulate_grad_batches: Count = 1
     callbacks: dict[str, Any] | list[Any] | None = None
     """Each is a mapping with a `_target_`, as `hydra.utils.instantiate` takes."""
+
+    @property
+    def device_count(self) -> int | None:
+        """The run's devices on each node, or None for all the GPUs that it finds there."""
+        if isinstance(self.devices, list):
+            return len(self.devices)
+        return self.devices if isinstance(self.devices, int) and self.devices > 0 else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,7 +236,9 @@ def flat_task(task: TaskSettings) -> Settings:
 
 def deciding(settings: Settings) -> Settings:
     """Return the settings that decide a result. A file counts by its contents and not its place."""
-    return {k: v for k, v in settings.items() if k not in _NOT_IN_ID and k + SHA not in settings}
+    return {
+        k: v for k, v in settings.items() if k not in EXECUTION_KEYS and k + SHA not in settings
+    }
 
 
 def identifying(settings: Settings) -> Settings:

@@ -1,24 +1,20 @@
 """The launchers for this machine."""
 
-import os
-import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
-
 from minrank.config.own_code import code_held
+from minrank.config.run_settings import TrainerSettings
 from minrank.errors import MinrankError, counted
-from minrank.launch.plan import Launcher, PlannedRun, pack, stack_bytes
+from minrank.launch.plan import Hardware, Launcher, PlannedRun, pack, require_one_node
 from minrank.launch.queue import active_jobs, repair_record
-from minrank.launch.workers import RunGroup, can_fork, run_in_workers
+from minrank.launch.workers import ONLY_NODE, Node, RunGroup, can_fork, run_in_workers
 from minrank.limits import Count, at_most_threads
 from minrank.store.out import OutFolder
 from minrank.training import interrupts
-from minrank.training.devices import devices
+from minrank.training.devices import Slot, cores, slots, try_gpu
 from minrank.training.events import Emit
-from minrank.training.runner import train_runs
 from minrank.training.stack import why_not_stacked
 
 # Past this, a stack gains no speed. It also keeps stacks within any GPU's memory.
@@ -28,9 +24,13 @@ _THREADED_BYTES = 2**24
 
 
 class _Local(Launcher):
-    def check(self, runs: Sequence[PlannedRun]) -> None:
-        for accelerator in {run.spec.trainer.accelerator for run in runs}:
-            devices(accelerator)
+    def hardware(self, trainer: TrainerSettings) -> Hardware:
+        require_one_node(trainer)
+        found = slots(trainer)
+        if found[0][0].type != "cuda":
+            return Hardware(len(found[0]))
+        free = max(min(try_gpu(device.index).free_bytes for device in slot) for slot in found)
+        return Hardware(len(found[0]), gpu_bytes=free)
 
     def launch(self, runs: Sequence[PlannedRun], folder: OutFolder, emit: Emit) -> None:
         self.refuse_queued(runs, folder)
@@ -45,29 +45,49 @@ class _Local(Launcher):
             )
 
     @code_held()
-    def train(self, runs: Sequence[PlannedRun], folder: OutFolder, emit: Emit) -> None:
-        with interrupts.deferred():
-            for accelerator in sorted({run.spec.trainer.accelerator for run in runs}):
-                own = [run for run in runs if run.spec.trainer.accelerator == accelerator]
-                large = max(run.model_bytes for run in own) > _THREADED_BYTES
-                with at_most_threads(_cores() if large else 1):
-                    self._train(own, devices(accelerator, emit), folder, emit)
-
-    def _train(
-        self, runs: Sequence[PlannedRun], found: list[torch.device], folder: OutFolder, emit: Emit
+    def train(
+        self,
+        runs: Sequence[PlannedRun],
+        folder: OutFolder,
+        emit: Emit,
+        *,
+        node: Node = ONLY_NODE,
+        turn: int = 0,
     ) -> None:
-        raise NotImplementedError
+        """Callers that share this machine each give another `turn`, and so begin on other GPUs."""
+        alike = defaultdict(list)
+        for run in runs:
+            alike[run.spec.trainer.accelerator, str(run.spec.trainer.devices)].append(run)
+        with interrupts.deferred():
+            for own in alike.values():
+                found = slots(own[0].spec.trainer, max(run.gpu_bytes for run in own), emit)
+                found = found[turn % len(found) :] + found[: turn % len(found)]
+                found = self._taken(own, found)
+                groups = [RunGroup([run.spec], stacked=False) for run in own]
+                if len(found[0]) * node.count > 1:
+                    emit(f"Each batch is divided over {_describe(found[0], node)}.")
+                else:
+                    groups = self._groups(own, len(found), emit)
+                large = max(run.model_bytes for run in own) > _THREADED_BYTES
+                with at_most_threads(cores() if large else 1):
+                    run_in_workers(groups, found, folder, emit, node)
+
+    def _taken(self, runs: Sequence[PlannedRun], found: list[Slot]) -> list[Slot]:
+        """Return a slot for each group that trains at a time."""
+        return found[:1]
+
+    def _groups(self, runs: Sequence[PlannedRun], workers: int, emit: Emit) -> list[RunGroup]:
+        return [RunGroup([run.spec], stacked=False) for run in runs]
+
+
+def _describe(slot: Slot, node: Node) -> str:
+    devices = counted(len(slot), "GPU" if slot[0].type == "cuda" else "CPU core")
+    return devices if node.count == 1 else f"{node.count} nodes, with {devices} on each"
 
 
 @dataclass(frozen=True)
 class Basic(_Local):
-    """One ordinary Lightning fit after another, in this process."""
-
-    def _train(
-        self, runs: Sequence[PlannedRun], found: list[torch.device], folder: OutFolder, emit: Emit
-    ) -> None:
-        for run in runs:
-            train_runs([run.spec], folder, found[0], emit, stacked=False)
+    """One ordinary Lightning fit after another. On one device, it is in this process."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,38 +97,28 @@ class Stacked(_Local):
     workers: Count | None = None
     stack_size: Count = 64
 
-    def _train(
-        self, runs: Sequence[PlannedRun], found: list[torch.device], folder: OutFolder, emit: Emit
-    ) -> None:
-        memory = self.memory()
-        workers = self._worker_count(runs, found, memory)
+    def _taken(self, runs: Sequence[PlannedRun], found: list[Slot]) -> list[Slot]:
+        if not can_fork():
+            return found[:1]
+        on_cpu = found[0][0].type == "cpu"
+        few_and_large = (
+            2 * len(runs) <= len(found) and min(r.model_bytes for r in runs) > _THREADED_BYTES
+        )
+        threads_suit = on_cpu and few_and_large and len(found[0]) == 1
+        wanted = self.workers or (1 if threads_suit else len(found))
+        fitting = self.memory() // max(1, *(run.host_bytes for run in runs))
+        return [found[i % len(found)] for i in range(max(1, min(wanted, len(runs), fitting)))]
+
+    def _groups(self, runs: Sequence[PlannedRun], workers: int, emit: Emit) -> list[RunGroup]:
         reasons = {run.spec.run_id: why_not_stacked(run.spec) for run in runs}
         for reason, count in Counter(filter(None, reasons.values())).items():
             emit(f"{counted(count, 'run')} will train alone and not stacked, because {reason}.")
         stacks = pack(
             [run for run in runs if not reasons[run.spec.run_id]],
             size=self.stack_size,
-            memory=min(_STACK_BYTES, memory / (2 * workers)),
+            memory=min(_STACK_BYTES, self.memory() / (2 * workers)),
             workers=workers,
         )
         groups = [RunGroup([run.spec for run in stack], stacked=True) for stack in stacks]
         groups += [RunGroup([run.spec], stacked=False) for run in runs if reasons[run.spec.run_id]]
-        run_in_workers(groups, [found[i % len(found)] for i in range(workers)], folder, emit)
-
-    def _worker_count(
-        self, runs: Sequence[PlannedRun], found: list[torch.device], memory: int
-    ) -> int:
-        if not can_fork():
-            return 1
-        on_cpu = found[0].type == "cpu"
-        slots = _cores() if on_cpu else len(found)
-        few_and_large = (
-            2 * len(runs) <= slots and min(r.model_bytes for r in runs) > _THREADED_BYTES
-        )
-        wanted = self.workers or (1 if on_cpu and few_and_large else slots)
-        return max(1, min(wanted, len(runs), memory // max(stack_bytes([run]) for run in runs)))
-
-
-def _cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK") or cores))
+        return groups

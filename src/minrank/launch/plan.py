@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -25,7 +25,14 @@ from minrank.config.complete import (
     refuse_unread_keys,
     revised,
 )
-from minrank.config.run_settings import TASK_SIZES, RunSettings, flat_task
+from minrank.config.run_settings import (
+    EXECUTION_KEYS,
+    TASK_SIZES,
+    RunSettings,
+    TrainerSettings,
+    flat_task,
+)
+from minrank.config.schema import show
 from minrank.errors import MinrankError, UnsupportedRank
 from minrank.limits import available_memory, require_memory
 from minrank.models.base import Model
@@ -41,11 +48,18 @@ from minrank.training.evaluation import (
     splits_of,
 )
 from minrank.training.events import Emit, Finished
-from minrank.training.own_batches import require_fit, require_optimizer_is_used, tried_module
+from minrank.training.own_batches import (
+    require_divisible,
+    require_fit,
+    require_optimizer_is_used,
+    tried_module,
+)
 from minrank.training.probing import require_causal
 
 # Weights, gradients and two moments, each in the run and in its stack, and a checkpoint.
 _COPIES_OF_WEIGHTS = 10
+# Of those, a GPU holds the weights, gradients and moments, and the model that is measured.
+_COPIES_ON_A_GPU = 5
 _TRAINER_BYTES = 2**22
 
 # A step's fixed cost, as the activations that would take as long.
@@ -53,9 +67,35 @@ _OVERHEAD_BYTES = 2**20
 
 
 @dataclass(frozen=True)
+class Hardware:
+    """What a launcher gives one run on each node."""
+
+    devices: int = 1
+    gpu_bytes: float | None = None
+    """What is free on each GPU. It is None where the host's memory holds all."""
+
+    @classmethod
+    def of_a_job(cls, trainer: TrainerSettings, *, has_gpus: bool) -> "Hardware":
+        """A cluster's GPUs are unknown here, so the job checks their memory when it starts."""
+        on_gpus = trainer.accelerator in ("gpu", "cuda") or (
+            has_gpus and trainer.accelerator == "auto"
+        )
+        return cls(trainer.device_count or 1, math.inf if on_gpus else None)
+
+
+def require_one_node(trainer: TrainerSettings) -> None:
+    if trainer.num_nodes > 1:
+        raise MinrankError(
+            f"trainer.num_nodes={trainer.num_nodes} needs a launcher that starts processes on "
+            "other nodes. Add -m hydra/launcher=slurm, or remove it."
+        )
+
+
+@dataclass(frozen=True)
 class PlannedRun:
     spec: RunSettings
     model_bytes: int
+    """Weights and activations, for one device."""
     data_bytes: int
     """Shared by the runs of one task."""
     notes: tuple[str, ...] = ()
@@ -65,10 +105,19 @@ class PlannedRun:
     is_relative: bool = False
     """Whether its task has no target."""
     is_timed: bool = False
+    gpu_bytes: int = 0
+    """The part of the estimate that a GPU holds."""
+    devices: int = 1
+    """Its processes on one node."""
+
+    @property
+    def host_bytes(self) -> int:
+        """Each process may build its own data."""
+        return self.devices * (self.estimate - self.gpu_bytes)
 
     @property
     def estimate(self) -> int:
-        """The most bytes that this run is expected to take, beyond the imported libraries."""
+        """The most bytes that a process of this run is expected to take, beyond the imported libraries."""
         return self.model_bytes + self.data_bytes + self.working_bytes
 
 
@@ -78,6 +127,18 @@ class Launcher:
     def memory(self) -> int:
         """Return the bytes that one run may need."""
         return available_memory()
+
+    def hardware(self, trainer: TrainerSettings) -> Hardware:
+        """Raises if there is none for these settings."""
+        return Hardware()
+
+    def plan(
+        self,
+        points: Sequence[Point],
+        others: Sequence[Settings] = (),
+        skipped: list[RunSettings] | None = None,
+    ) -> list[PlannedRun]:
+        return plan(points, self.memory(), others, skipped, self.hardware)
 
     def check(self, runs: Sequence[PlannedRun]) -> None:
         """Raise, before anything is written, if these runs cannot be launched."""
@@ -104,6 +165,7 @@ def plan(
     memory: int,
     others: Sequence[Settings] = (),
     skipped: list[RunSettings] | None = None,
+    hardware: Callable[[TrainerSettings], Hardware] = lambda trainer: Hardware(),
 ) -> list[PlannedRun]:
     """Return a run for each distinct point. Raises on the first thing that could not work.
 
@@ -120,7 +182,7 @@ def plan(
         spec = drafts[index] = revised(drafts[index], points[index], memory)
         if _kind(spec) not in tried and _kind(spec) not in rejected:
             try:
-                tried[_kind(spec)] = _try_out(spec, memory)
+                tried[_kind(spec)] = _try_out(spec, memory, hardware(spec.trainer))
             except UnsupportedRank as error:
                 if skipped is None or not model_class(spec.model.target)[0].skips_rejected_sizes:
                     raise
@@ -131,7 +193,17 @@ def plan(
         for spec in (spec for spec in skipped if spec.model.name not in taken and not others):
             raise rejected[_kind(spec)]
     specs = {spec.run_id: spec for spec in drafts if _kind(spec) in tried}
+    for spec in drafts:
+        _refuse_one_run_twice(spec, specs.get(spec.run_id, spec))
     return [replace(tried[_kind(spec)], spec=spec) for spec in specs.values()]
+
+
+def _refuse_one_run_twice(spec: RunSettings, other: RunSettings) -> None:
+    for key in (key for key in EXECUTION_KEYS if spec.flat[key] != other.flat[key]):
+        raise MinrankError(
+            f"{key}={show(spec.flat[key])} and {show(other.flat[key])} are the same run, trained "
+            "in another way. Give one value, or each its own out."
+        )
 
 
 def plan_task(point: Point) -> tuple[Task, Settings]:
@@ -170,7 +242,7 @@ def _kind(spec: RunSettings) -> tuple[str, ...]:
     return spec.task_key, spec.model_key, spec.optimizer_key
 
 
-def _try_out(spec: RunSettings, memory: int) -> PlannedRun:
+def _try_out(spec: RunSettings, memory: int, hardware: Hardware) -> PlannedRun:
     """Build the run's parts, and work out the memory that they need."""
     task = checked_task(spec.task, memory)
     model, predicted_bytes = tried_model(spec, task), 0
@@ -186,9 +258,12 @@ def _try_out(spec: RunSettings, memory: int) -> PlannedRun:
         splits = splits_of(task, model, spec.trainer.validation)
     train = splits.train
     batch_size = min(spec.trainer.batch_size, sys.maxsize if task.streams else len(train["x"]))
-    model_bytes = _COPIES_OF_WEIGHTS * weights + 4 * batch_size * activations(model, train)
-    if spec.trainer.precision == "64-true":
-        model_bytes *= 2
+    processes = hardware.devices * spec.trainer.num_nodes
+    _require_even(spec.trainer, processes)
+    if processes > 1 and (task.streams or isinstance(model, UserModel)):
+        require_divisible(build_model(spec, task.signature), task, processes)
+    rows, width = math.ceil(batch_size / processes), 1 + (spec.trainer.precision == "64-true")
+    model_bytes = width * (_COPIES_OF_WEIGHTS * weights + 4 * rows * activations(model, train))
     evaluated = max(
         _evaluation_bytes(task, model, part) for part in (splits.validation, splits.test) if part
     )
@@ -201,13 +276,18 @@ def _try_out(spec: RunSettings, memory: int) -> PlannedRun:
             "Give smaller validation and test parts, or judge by the usual loss or by 'accuracy'.",
         )
     run = PlannedRun(spec, model_bytes, data_bytes, working_bytes=evaluated + _TRAINER_BYTES)
-    require_memory(
-        run.estimate,
-        memory,
+    if hardware.gpu_bytes is not None:
+        on_the_host = width * (_COPIES_OF_WEIGHTS - _COPIES_ON_A_GPU) * weights
+        run = replace(run, gpu_bytes=model_bytes - on_the_host + evaluated)
+    run = replace(run, devices=hardware.devices)
+    what = (
         f"model={spec.model.name} at rank={model.rank}, seq_len={task.signature.seq_len} "
-        f"and {batch_size} sequences a batch",
-        "Lower rank, seq_len or trainer.batch_size.",
+        f"and {batch_size} sequences a batch"
     )
+    fix = "Lower rank, seq_len or trainer.batch_size."
+    require_memory(run.gpu_bytes, hardware.gpu_bytes or 0, f"On its GPU, {what}", fix)
+    where = f", in {run.devices} processes," if run.devices > 1 else ""
+    require_memory(run.host_bytes, memory, what + where, fix)
     with building(f"model={spec.model.name}", built_in=built_in):
         if not (task.streams and isinstance(model, UserModel)):
             require_causal(spec, model, train)
@@ -221,6 +301,20 @@ def _try_out(spec: RunSettings, memory: int) -> PlannedRun:
         is_timed=model.is_timed or task.is_timed,
         notes=tuple(filter(None, [task.describe(), *task.split_notes, built])),
     )
+
+
+def _require_even(trainer: TrainerSettings, processes: int) -> None:
+    if trainer.batch_size % processes:
+        raise MinrankError(
+            f"trainer.batch_size={trainer.batch_size} is the whole batch, and does not divide over "
+            f"{processes} devices. Use a multiple of {processes}, such as "
+            f"{processes * math.ceil(trainer.batch_size / processes)}."
+        )
+    if processes > 1 and trainer.precision == "16-true":
+        # Its weights change their type at each step, which would cut them off from DDP.
+        raise MinrankError(
+            "trainer.precision=16-true trains on one device only. Use 16-mixed or bf16-true."
+        )
 
 
 def _evaluation_bytes(task: Task, model: Model, split: Split) -> int:

@@ -6,6 +6,7 @@ A job writes only its own run's folder. The command waits, and then makes the ta
 import logging
 import multiprocessing
 import os
+import re
 import sys
 import threading
 import time
@@ -17,8 +18,9 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock
 
 from minrank.config.complete import Hashes, complete
+from minrank.config.run_settings import TrainerSettings
 from minrank.launch.local import Basic, Stacked
-from minrank.launch.plan import Launcher, PlannedRun, announce_ended
+from minrank.launch.plan import Hardware, Launcher, PlannedRun, announce_ended, require_one_node
 from minrank.launch.workers import require_importable
 from minrank.limits import available_memory
 from minrank.store.out import OutFolder
@@ -40,10 +42,15 @@ class ThroughPlugin(Launcher):
         gigabytes = self.settings.get("mem_gb")
         return int(gigabytes * 2**30) if isinstance(gigabytes, int | float) else available_memory()
 
+    def hardware(self, trainer: TrainerSettings) -> Hardware:
+        if re.search("Basic|Joblib|LocalLauncher", str(self.settings["_target_"])):
+            return Basic().hardware(trainer)
+        require_one_node(trainer)
+        asked = any(value for key, value in self.settings.items() if re.search("gpu|gres", key))
+        return Hardware.of_a_job(trainer, has_gpus=asked)
+
     def check(self, runs: Sequence[PlannedRun]) -> None:
-        if self.is_basic:
-            Basic().check(runs)
-        else:
+        if not self.is_basic:
             require_importable((run.spec for run in runs), f"A job of hydra/launcher={self.name}")
 
     def launch(self, runs: Sequence[PlannedRun], folder: OutFolder, emit: Emit) -> None:
@@ -85,7 +92,7 @@ class _TrainOne:
     """What each job calls. It is sent to every job, so it holds ids and not settings."""
 
     def __init__(self, runs: Sequence[PlannedRun], out: Path, *, stacked: bool) -> None:
-        self.runs = [(run.spec.run_id, run.model_bytes) for run in runs]
+        self.runs = [(run.spec.run_id, run.model_bytes, run.gpu_bytes) for run in runs]
         self.out, self.stacked, self.command = out, stacked, os.getpid()
         self.import_path = [str(Path(entry).absolute()) for entry in sys.path]
         self.emit: Emit = _note
@@ -95,7 +102,7 @@ class _TrainOne:
         # This names the process that started a worker, even if that has since been killed.
         if (parent := multiprocessing.parent_process()) and parent.pid == self.command:
             _end_with(self.command)
-        run_id, model_bytes = self.runs[index]
+        run_id, model_bytes, gpu_bytes = self.runs[index]
         folder = OutFolder(self.out)
         files = folder.run(run_id)
         # A cluster job outlives a killed command, and may still have this run when it is resumed.
@@ -103,9 +110,16 @@ class _TrainOne:
             if not files.result.exists():
                 spec = files.read_settings()
                 launcher = Stacked(workers=1) if self.stacked else Basic()
-                launcher.train([PlannedRun(spec, model_bytes, 0)], folder, self.emit)
+                run = PlannedRun(spec, model_bytes, 0, gpu_bytes=gpu_bytes)
+                launcher.train([run], folder, self.emit, turn=_turn(index) if self.stacked else 0)
         result = files.read_result()
         return result and result.objective
+
+
+def _turn(job: int) -> int:
+    """The workers of a pool are numbered in a row, and each keeps to one GPU for all its jobs."""
+    numbered = re.search(r"\d+$", multiprocessing.current_process().name)
+    return int(numbered[0]) if numbered else job
 
 
 def _note(event: Event) -> None:

@@ -7,9 +7,11 @@ import shutil
 import signal
 import sys
 import time
+import uuid
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +21,15 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 from submitit.helpers import Checkpointable
 from submitit.slurm.slurm import _make_sbatch_string
 
+from minrank.config.run_settings import TrainerSettings
+from minrank.config.schema import show
 from minrank.errors import MinrankError, counted, first_line, naming
 from minrank.launch import queue
 from minrank.launch.local import Stacked
-from minrank.launch.plan import Launcher, PlannedRun, announce_ended, pack
-from minrank.launch.workers import require_importable
+from minrank.launch.plan import Hardware, Launcher, PlannedRun, announce_ended, pack
+from minrank.launch.workers import ONLY_NODE, Node, require_importable
 from minrank.limits import Count, Positive, Whole
+from minrank.store.files import remove
 from minrank.store.out import OutFolder
 from minrank.training import interrupts
 from minrank.training.events import Emit, Event, Finished
@@ -92,7 +97,7 @@ class Slurm(Launcher):
             raise MinrankError(
                 f"{asked[0]}={extra[asked[0]]} is no size that SLURM takes, such as 4G."
             )
-        times = {"mem-per-cpu": self._cpus(), "mem-per-gpu": self._gpus()}.get(asked[0], 1)
+        times = {"mem-per-cpu": self._cpus(), "mem-per-gpu": self._gpus() or 1}.get(asked[0], 1)
         return int(size[1]) * _BYTES[size[2]] * times or super().memory()
 
     def _additional(self) -> dict[str, Any]:
@@ -104,10 +109,34 @@ class Slurm(Launcher):
         return int(self._additional().get("cpus-per-task", self.cpus_per_task))
 
     def _gpus(self) -> int:
+        """Return those of a node."""
         extra = self._additional()
-        asked = extra.get("gpus") or extra.get("gpus-per-node") or extra.get("gres")
-        count = str(asked or self.gpus_per_node).rpartition(":")[2]
-        return max(1, int(count)) if count.isdigit() else 1
+        for name in ("gpus-per-node", "gpus-per-task", "gpus"):
+            if name in extra:
+                count = str(extra[name]).rpartition(":")[2]
+                return int(count) if count.isdigit() else 1
+        if gres := re.search(r"\bgpu\b[^,]*?(?::(\d+))?(?:,|$)", str(extra.get("gres"))):
+            return int(gres[1] or 1)
+        return self.gpus_per_node
+
+    def hardware(self, trainer: TrainerSettings) -> Hardware:
+        asked, gpus = f"trainer.devices={show(trainer.devices)}", self._gpus()
+        for name in ("nodes", "ntasks", "ntasks-per-node"):
+            given = self._additional().get(name)
+            if given is not None and (str(given) != "1" or trainer.num_nodes > 1):
+                raise MinrankError(
+                    f"Remove {name} from hydra.launcher.additional_parameters. trainer.num_nodes "
+                    "and trainer.devices say how many nodes and processes a run gets."
+                )
+        if trainer.num_nodes > 1 and trainer.device_count is None:
+            raise MinrankError(f"{asked} may differ between nodes. Give the number for each node.")
+        if trainer.accelerator != "cpu" and 0 < gpus < (trainer.device_count or 0):
+            raise MinrankError(
+                f"{asked}, but a job asks for {counted(gpus, 'GPU')} on each node. Raise "
+                "hydra.launcher.gpus_per_node."
+            )
+        found = Hardware.of_a_job(trainer, has_gpus=gpus > 0)
+        return replace(found, devices=trainer.device_count or (gpus if found.gpu_bytes else 0) or 1)
 
     def check(self, runs: Sequence[PlannedRun]) -> None:
         missing = [name for name in ("sbatch", "srun", "squeue") if not shutil.which(name)]
@@ -132,7 +161,7 @@ class Slurm(Launcher):
             count = len(tasks) if len(tasks) > 1 else None
             lines += [
                 "",
-                _make_sbatch_string(command, folder.slurm, map_count=count, **self._options()),
+                _make_sbatch_string(command, folder.slurm, map_count=count, **self._options(tasks)),
             ]
         return "\n".join(lines)
 
@@ -153,15 +182,26 @@ class Slurm(Launcher):
             _wait({run.spec.run_id for run in runs}, folder, emit)
 
     def _arrays(self, runs: Sequence[PlannedRun]) -> list[list[list[PlannedRun]]]:
-        # A task splits its runs into stacks that fit, so only its duration limits its size.
-        tasks = pack(runs, size=self.runs_per_task, memory=float("inf"), workers=1)
+        by_shape = defaultdict(list)
+        for run in runs:
+            by_shape[self._shape(run)].append(run)
         try:
             limit = self.max_array_size or _cluster_array_limit(self._clusters())
         except MinrankError:
             if not self.dry_run:
                 raise
             limit = _DEFAULT_ARRAY_LIMIT
-        return [tasks[start : start + limit] for start in range(0, len(tasks), limit)]
+        arrays = []
+        for shape, own in by_shape.items():
+            # A task splits its runs into stacks that fit, so only its duration limits its size.
+            size = self.runs_per_task if shape == (1, 1) else 1
+            tasks = pack(own, size=size, memory=float("inf"), workers=1)
+            arrays += [tasks[start : start + limit] for start in range(0, len(tasks), limit)]
+        return arrays
+
+    def _shape(self, run: PlannedRun) -> tuple[int, int]:
+        """Return the run's nodes, and its devices on each."""
+        return run.spec.trainer.num_nodes, self.hardware(run.spec.trainer).devices
 
     def _clusters(self) -> str:
         """Return the clusters that sbatch may choose among, or nothing for this one."""
@@ -169,8 +209,11 @@ class Slurm(Launcher):
         extra = self._additional()
         return str(extra.get("clusters") or extra.get("cluster") or named or "")
 
-    def _options(self) -> dict[str, Any]:
-        extra = self._additional()
+    def _options(self, tasks: list[list[PlannedRun]]) -> dict[str, Any]:
+        """Each node has one SLURM task, which starts a process for each of its devices."""
+        nodes, devices = self._shape(tasks[0][0])
+        extra, cpus = self._additional(), max(self._cpus(), devices)
+        extra.pop("cpus-per-task", None)
         mem_gb = None if extra.keys() & _MEMORY_OPTIONS else self.mem_gb
         return {
             "job_name": "minrank",
@@ -180,15 +223,19 @@ class Slurm(Launcher):
             "constraint": self.constraint,
             "time": self.timeout_min,
             "mem": mem_gb and f"{round(mem_gb * 1024)}MB",
+            "nodes": nodes,
             "ntasks_per_node": 1,
-            "cpus_per_task": self.cpus_per_task,
+            "cpus_per_task": cpus,
             "gpus_per_node": self.gpus_per_node or None,
             "setup": [*self.setup, _OUTLAST_THE_GRACE_TIME],
             "array_parallelism": self.array_parallelism,
             "signal_delay_s": min(self.signal_delay_s, self.timeout_min * 60 // 4),
             "stderr_to_stdout": True,
             # srun does not inherit this from sbatch in SLURM 22.05.
-            "srun_args": [f"--cpus-per-task={self._cpus()}"],
+            "srun_args": [
+                f"--cpus-per-task={cpus}",
+                *(["--kill-on-bad-exit"] if nodes > 1 else []),
+            ],
             # Clusters that track wckeys refuse submitit's default one.
             "wckey": None,
             "additional_parameters": extra if "no-requeue" in extra else {"requeue": True} | extra,
@@ -203,7 +250,7 @@ class Slurm(Launcher):
 
     def _submit(self, tasks: list[list[PlannedRun]], folder: OutFolder, emit: Emit) -> None:
         executor = submitit.SlurmExecutor(folder.slurm, max_num_timeout=self.max_requeues)
-        executor.update_parameters(**self._options())
+        executor.update_parameters(**self._options(tasks))
         try:
             with _hiding([*_surrounding_job(), *self._overruled_variables()]), naming(folder.slurm):
                 jobs = executor.submit_array([ArrayTask(task, folder.path) for task in tasks])
@@ -267,24 +314,42 @@ class ArrayTask(Checkpointable):
     """All progress is in the runs' folders, so a requeued task is the same call again."""
 
     def __init__(self, runs: Sequence[PlannedRun], out: Path) -> None:
-        self.runs, self.out = runs, out
+        self.runs, self.out, self.name = runs, out, uuid.uuid4().hex
         self.import_path = [str(Path(entry).absolute()) for entry in sys.path]
 
     def __call__(self) -> None:
         sys.path += [entry for entry in self.import_path if entry not in sys.path]
         folder = OutFolder(self.out)
         runs = [run for run in self.runs if not folder.run(run.spec.run_id).result.exists()]
-        out_of_time = signal.Signals[f"SIG{JobEnvironment.USR_SIG}"]
+        out_of_time, node = signal.Signals[f"SIG{JobEnvironment.USR_SIG}"], self._node(folder)
         try:
             with interrupts.deferred(out_of_time):
-                Stacked().train(runs, folder, _log)
+                Stacked().train(runs, folder, _log, node=node)
         except interrupts.Interrupted as interrupt:
             _log(f"Saved after {interrupt}.")
+            if node.index:
+                return  # A bad exit would end the first node, which asks for the requeue.
             if interrupt.signum == out_of_time:
                 # submitit's handler is back in place, and asks SLURM for the requeue.
                 signal.raise_signal(out_of_time)
             # If this was a preemption, the job's script now waits to be requeued.
             sys.exit(128 + interrupt.signum)
+        finally:
+            if node.meeting and not node.index:
+                remove(node.meeting)
+        if node.count > 1 and any(_has_failed(run, folder) for run in runs):
+            sys.exit(1)  # SLURM then ends the other nodes, whose GPUs would wait for this one.
+
+    def _node(self, folder: OutFolder) -> Node:
+        if (count := self.runs[0].spec.trainer.num_nodes) == 1:
+            return ONLY_NODE
+        attempt = os.environ.get("SLURM_RESTART_COUNT", "0")
+        return Node(JobEnvironment().node, count, folder.slurm / f".{self.name}.{attempt}")
+
+
+def _has_failed(run: PlannedRun, folder: OutFolder) -> bool:
+    result = folder.run(run.spec.run_id).read_result_alone()
+    return result is not None and result.status == "failed"
 
 
 def _log(event: Event) -> None:

@@ -11,7 +11,7 @@ from minrank.config.hosting import Host
 from minrank.config.own_code import code_held
 from minrank.config.schema import from_keys
 from minrank.errors import MinrankError
-from minrank.launch.plan import PlannedRun, plan
+from minrank.launch.plan import PlannedRun
 from minrank.models.user import size_argument
 from minrank.search.keys import SearchKeys
 from minrank.search.results import SearchResults
@@ -102,7 +102,7 @@ def run_search(
     request = Request.of(points)
     launcher, earlier = request.launcher, _earlier_searches(request)
     states = _states(request, search, earlier)
-    first = plan([state.settings(t) for state in states for t in state.next()], launcher.memory())
+    first = launcher.plan([state.settings(t) for state in states for t in state.next()])
     launcher.check(first)
     if launcher.only_previews:
         folder = request.folder(create=False)
@@ -195,7 +195,7 @@ def _rounds(
                 wanted[state] = trials
         write_facts(wanted)
         round_ = [
-            (state, t, plan([state.settings(t)], execution.launcher.memory())[0])
+            (state, t, execution.launcher.plan([state.settings(t)])[0])
             for state in wanted
             if state not in stopped
             for t in wanted[state]

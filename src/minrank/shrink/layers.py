@@ -18,8 +18,8 @@ from torch import Tensor
 from minrank.errors import MinrankError, WriteError, counted
 from minrank.limits import Count
 from minrank.pretrained.loading import (
-    failure,
     device_map,
+    failure,
     find_device,
     library_errors,
     quietly,

@@ -12,7 +12,7 @@ from minrank.config.complete import Hashes, complete
 from minrank.config.hosting import Host, Work
 from minrank.config.own_code import code_held
 from minrank.config.run_settings import RunSettings
-from minrank.launch.plan import PlannedRun, plan
+from minrank.launch.plan import PlannedRun
 from minrank.models.user import UserModel
 from minrank.store.out import OutFolder, nearby
 from minrank.sweeps.evaluation import add_baselines, confirm, score_again
@@ -106,9 +106,7 @@ def _checked(
     request: Request, whole: Sequence[PlannedRun], skipped: list[RunSettings]
 ) -> list[PlannedRun]:
     """A batch may hold keys that only other runs of the `whole` sweep read."""
-    runs = plan(
-        request.points, request.launcher.memory(), [run.spec.flat for run in whole], skipped
-    )
+    runs = request.launcher.plan(request.points, [run.spec.flat for run in whole], skipped)
     request.launcher.check(runs)
     return runs
 

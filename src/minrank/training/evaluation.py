@@ -2,9 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import starmap
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,6 +23,7 @@ from minrank.store.run import Scores
 from minrank.tasks.base import Task, loaded, scored_counts, take
 from minrank.tasks.loaders import Stream
 from minrank.tasks.overlaps import OverlapTask
+from minrank.training import processes
 from minrank.training.own_batches import predicted
 
 _LABELS_AT_ONCE = 2**18
@@ -125,18 +127,12 @@ def measure(
     """`scores` also asks for those, and their standard error, if the metric is a mean of them."""
     metric, totals, count = task.criterion.metric, defaultdict[str, float](float), 0.0
     by_sequence, is_finite, sequences = [], True, 0
-    for prediction, batch in predictions(model, task, split, device):
-        sequences += int(batch["example"][-1]) + 1 if "example" in batch else len(prediction)
-        found = {"loss": task.loss(prediction, batch).item()}
-        is_finite = is_finite and bool(prediction.sum().isfinite())
-        if is_finite:
-            found |= task.metrics(prediction, batch)
-        weight = float(scored_counts(batch).sum()) if has_position_means(task) else 1.0
-        count += weight
-        for name, value in found.items():
-            totals[name] += weight * float(value)
-        if scores and (own := task.sequence_scores(prediction, batch, metric)):
-            by_sequence.append(own)
+    for own in _by_parts(model, task, split, device, scores):
+        is_finite, count = is_finite and own.is_finite, count + own.weight
+        sequences += own.sequences
+        for name, value in own.metrics.items():
+            totals[name] += own.weight * value
+        by_sequence += [own.scores] if own.scores else []
     scale = task.units.loss_scale if task.units else 1.0
     metrics = {name: total / (count or 1) for name, total in totals.items()}
     metrics["loss"] *= scale
@@ -156,6 +152,41 @@ def measure(
     by_group = np.bincount(groups_of(split, sequences), weights=effects)
     metrics["standard_error"] = float(np.linalg.norm(by_group)) / len(effects)
     return Measured(metrics, is_finite, metrics[metric] + effects, sequences)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The measurements of one batch."""
+
+    metrics: dict[str, float]
+    is_finite: bool
+    weight: float
+    sequences: int
+    scores: tuple[Tensor, Tensor] | None
+
+
+def _by_parts(
+    model: Model, task: Task, split: Split, device: torch.device, scores: bool
+) -> list[_Part]:
+    """Go by batches if the task's measurements can be averaged. A run's processes then take turns."""
+
+    def measured(prediction: Tensor, batch: Split) -> _Part:
+        found = {"loss": task.loss(prediction, batch).item()}
+        if is_finite := bool(prediction.sum().isfinite()):
+            found |= task.metrics(prediction, batch)
+        return _Part(
+            {name: float(value) for name, value in found.items()},
+            is_finite,
+            float(scored_counts(batch).sum()) if has_position_means(task) else 1.0,
+            int(batch["example"][-1]) + 1 if "example" in batch else len(prediction),
+            task.sequence_scores(prediction, batch, task.criterion.metric) if scores else None,
+        )
+
+    if has_position_means(task):
+        own = _by_batch(model, task, split, device, processes.own_turns)
+        return processes.in_turn(list(starmap(measured, own)))
+    prediction, whole = _all_at_once(model, task, split, device)
+    return [measured(prediction, loaded(whole))]
 
 
 def groups_of(split: Split, count: int) -> NDArray[np.int64]:
@@ -180,24 +211,17 @@ def sequences_at_once(model: Model, split: Split) -> int:
     return max(_FEWEST_AT_ONCE, EVALUATION_NUMBERS // activations(model, split))
 
 
-def predictions(
-    model: Model, task: Task, split: Split, device: torch.device
-) -> Iterator[tuple[Tensor, Split]]:
-    """Yield a batch at a time if the task's measurements can be averaged, and else all at once."""
-    if has_position_means(task):
-        yield from _by_batch(model, task, split, device)
-    else:
-        prediction, whole = _all_at_once(model, task, split, device)
-        yield prediction, loaded(whole)
-
-
 def _by_batch(
-    model: Model, task: Task, split: Split, device: torch.device
+    model: Model,
+    task: Task,
+    split: Split,
+    device: torch.device,
+    chosen: Callable[[Iterable[Any]], Iterator[Any]] = iter,
 ) -> Iterator[tuple[Tensor, Split]]:
     if isinstance(split, Stream):
-        return (predicted(model, task, batch, device) for batch in split.part)
+        return (predicted(model, task, batch, device) for batch in chosen(split.part))
     rows = torch.arange(len(split["x"])).split(sequences_at_once(model, split))
-    batches = (take(split, own) for own in rows)
+    batches = (take(split, own) for own in chosen(rows))
     return ((predict(model, inputs_on(batch, device)).cpu(), batch) for batch in batches)
 
 

@@ -81,11 +81,6 @@ class _Trainer(Trainer):
     def estimated_stepping_batches(self) -> int | float:
         return self.budget[1] if self.budget else super().estimated_stepping_batches
 
-    @property
-    def received_sigterm(self) -> bool:
-        """`interrupts` acts on it. Lightning would leave the fit before the hooks of its end."""
-        return False
-
 
 @contextmanager
 def trainer(device: torch.device, **options: Any) -> Iterator[_Trainer]:
@@ -102,12 +97,15 @@ def trainer(device: torch.device, **options: Any) -> Iterator[_Trainer]:
         for log in logs:
             log.setLevel(logging.WARNING)
         try:
-            yield _Trainer(
-                accelerator=device.type,
-                devices=[device.index] if gpus else 1,
-                plugins=plugins,
-                **(_QUIET | options),
-            )
+            options = {
+                "accelerator": device.type,
+                "devices": [device.index] if gpus else 1,
+            } | options
+            made = _Trainer(plugins=plugins, **(_QUIET | options))
+            # `interrupts` acts on SIGTERM. Lightning's handler, which has no public switch, would
+            # leave the fit before the hooks of its end, and broadcast in the middle of a step.
+            vars(made._signal_connector)["register_signal_handlers"] = lambda: None
+            yield made
         finally:
             for log, level in zip(logs, levels, strict=True):
                 log.setLevel(level)

@@ -19,11 +19,13 @@ from minrank.errors import MinrankError, UnsupportedRank
 from minrank.models.base import Model
 from minrank.models.user import UserModel
 from minrank.signature import Split
-from minrank.tasks.base import Task, take
+from minrank.tasks.base import Task, scored_counts, take
 from minrank.tasks.loaders import Loaders
+from minrank.training import fitting, processes
 
 _CPU = torch.device("cpu")
 _SEQUENCES_TRIED = 8
+_ROUNDING = 1e-4
 
 
 class UnfitBatch(UnsupportedRank):
@@ -48,6 +50,14 @@ def predicted(
         return task.aligned(prediction.cpu(), target.cpu())
     plain = task.plain(batch)
     return task.in_users_form(model(plain["x"].to(device)).cpu(), plain)
+
+
+def scored_in(task: Task, batch: Any) -> Tensor:
+    """Return what the loss on a training batch is a mean over."""
+    if not isinstance(task, Loaders):
+        return fitting.scored_positions(batch)
+    is_plain = isinstance(batch, Mapping) and batch.keys() == {"x", "y"}
+    return scored_counts(batch if is_plain else task.plain(batch)).sum()
 
 
 def first_batch(task: Task) -> Any:
@@ -165,6 +175,27 @@ def _require_metric(model: Model, task: Loaders) -> None:
             break
     task.metric.checked(*joined(pairs)[:2])
     task.has_met_a_model = True
+
+
+@torch.no_grad()
+def require_divisible(model: Model, task: Task, count: int) -> None:
+    """Refuse a batch whose parts get other predictions than the whole, as when time comes first."""
+    generator = torch.Generator().manual_seed(0)
+    for weight in model.eval().parameters():
+        if weight.requires_grad:
+            # A path that starts with zero weights would open only in training.
+            weight.add_(0.02 * torch.randn(weight.shape, generator=generator))
+    batch = first_batch(task)
+    parts = processes.divided(batch, count)
+    whole = predicted(model, task, batch)[0]
+    is_random = not torch.equal(whole, predicted(model, task, batch)[0])
+    with users_code("The model cannot take a part of a batch, as each device would give it"):
+        first = predicted(model, task, parts[0])[0]
+    expected = whole[: len(first)]
+    if first.shape != expected.shape or (
+        not is_random and (first - expected).abs().max() > _ROUNDING * whole.abs().max()
+    ):
+        raise processes.indivisible(f"the model mixes the rows of {shapes(batch)}")
 
 
 def require_optimizer_is_used(spec: RunSettings, model: UserModel, task: Task) -> None:

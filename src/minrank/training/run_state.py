@@ -31,6 +31,7 @@ from minrank.store.run import History, Run, Status
 from minrank.store.sharing import with_file_names, without_folders
 from minrank.tasks.base import BatchOrder, take
 from minrank.tasks.text import Text
+from minrank.training import processes
 from minrank.training.evaluation import (
     Measured,
     measure,
@@ -185,6 +186,8 @@ class RunState:
         return not self.done and time.monotonic() >= self._save_after
 
     def save(self) -> None:
+        if not processes.is_first():
+            return
         started = time.monotonic()
         units = self.task.units
         write_checkpoint(
@@ -242,14 +245,16 @@ class RunState:
             model.train()
 
     def _restore(self) -> None:
-        remove_half_written(self.folder.path)
+        if processes.is_first():
+            remove_half_written(self.folder.path)
         if not self.folder.checkpoint.exists():
             return
         try:
             stored = read_checkpoint(self.folder.checkpoint)
         except DamagedFile as error:
             self.emit(f"{error} Its run starts again.")
-            set_aside(self.folder.checkpoint)
+            if processes.is_first():
+                set_aside(self.folder.checkpoint)
             return
         self._convert_weights()
         self.model.load_state_dict(stored["state_dict"])
@@ -299,6 +304,7 @@ class RunState:
     @torch.no_grad()
     def evaluate(self) -> None:
         """Add a row to the history, for the weights as they now are."""
+        processes.copy_the_first(self.model)
         scale = self.task.units.loss_scale if self.task.units else 1.0
         row: dict[str, float] = {"step": self.step}
         if self.recent_losses:
@@ -312,6 +318,8 @@ class RunState:
             x = take(self.splits.validation, torch.arange(count))["x"].to(self.device)
             with self._measuring() as model:
                 row |= {name: float(value) for name, value in model.diagnostics(x).items()}
+        # Every process must come to the same decisions, whatever its device rounds.
+        row = processes.gather(row)[0]
         self.history.append(row)
         if self.keeps_best and best_row(self.criterion, self.history) is row:
             self.best_weights = {
@@ -333,11 +341,15 @@ class RunState:
             return chosen, None
         with self._measuring() as model:
             validation, test, scores = score_splits(model, self.task, self.splits, self.device)
-        self.folder.write_scores(scores)
+        if processes.is_first():
+            self.folder.write_scores(scores)
         return chosen | test, validation | {"last_loss": self.history[-1]["loss"]}
 
     def _finish(self, status: Status, cause: str | None) -> None:
         last, validation = self._judged(status)
+        if not processes.is_first():
+            self.done = True
+            return
         value = last[self.criterion.metric] if status == "ok" else float("nan")
         spectrum, state = None, self.model.count_state()
         if status == "ok":
@@ -361,7 +373,9 @@ class RunState:
             bound=None if (bound := self.task.bound(self.model.traits)) is None else asdict(bound),
             spectrum=None if spectrum is None else spectrum.tolist(),
             resumed_from=self.resumed_from,
-            device=str(self.device),
+            device=str(self.device)
+            if processes.count() == 1
+            else f"{processes.count()} x {self.device.type}",
             parameters=sum(weight.numel() for weight in self.model.parameters()),
             state_size=state,
             built=self._built(),

@@ -1,6 +1,7 @@
 """Takes a list of runs to their stored results, in this process."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -8,7 +9,8 @@ from minrank.config.own_code import code_held, has_changed
 from minrank.config.run_settings import CODE_GROUPS, RunSettings
 from minrank.errors import ChangedCode, WriteError, first_line
 from minrank.store.out import OutFolder
-from minrank.training import interrupts
+from minrank.training import interrupts, processes
+from minrank.training.devices import using_only
 from minrank.training.events import Emit
 from minrank.training.run_state import RunState, contained, store_failure
 from minrank.training.single_run import train_alone
@@ -25,7 +27,7 @@ def train_runs(
     stacked: bool,
 ) -> None:
     """Raises only Interrupted, after saving, or WriteError. Other failures become results."""
-    with interrupts.deferred(), torch.enable_grad():
+    with interrupts.deferred(), torch.enable_grad(), using_only(device):
         started = (_start(spec, out, device, emit) for spec in specs if not interrupts.requested())
         runs = [run for run in started if run and not run.done]
         if stacked and runs and not interrupts.requested():
@@ -36,6 +38,23 @@ def train_runs(
                     train_alone(run)
             if not run.done:
                 run.save()
+
+
+@code_held()
+def train_with_others(
+    spec: RunSettings, out: OutFolder, seat: processes.Seat, meeting: Path, emit: Emit
+) -> None:
+    """Be one of a run's processes. Any failure is raised, for their launcher to end them all."""
+    device = seat.devices[seat.local_rank]
+    with interrupts.deferred(), torch.enable_grad(), using_only(device):
+        _require_planned_code(spec)
+        processes.join(seat, meeting)
+        run = RunState(spec, out, device, emit)
+        if not run.done:
+            train_alone(run)
+        if not run.done:
+            run.save()
+        processes.leave()
 
 
 def _require_planned_code(spec: RunSettings) -> None:

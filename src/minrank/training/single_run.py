@@ -9,7 +9,7 @@ import math
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -27,8 +27,8 @@ from minrank.models.base import Model
 from minrank.models.user import UserModel
 from minrank.tasks.base import BatchOrder, Task, take
 from minrank.tasks.loaders import Stream
-from minrank.training import fitting, interrupts, weight_hooks
-from minrank.training.own_batches import as_trained_on
+from minrank.training import fitting, interrupts, processes, weight_hooks
+from minrank.training.own_batches import as_trained_on, scored_in
 from minrank.training.run_state import RunState
 
 VALIDATION_HOOKS = ["validation_step", *(n for n in vars(ModelHooks) if "on_validation" in n)]
@@ -67,7 +67,9 @@ def train_alone(run: RunState) -> None:
             logger=logged,
             log_every_n_steps=1,
             default_root_dir=run.folder.path,
+            **processes.trainer_options(training.strategy),
         ) as trainer,
+        _compiled(run.model, training.compile),
         suppress(_Pause),
     ):
         if follow.steps_in_a_pass:
@@ -88,9 +90,37 @@ def train_alone(run: RunState) -> None:
     run.settle(("ok", "stopped early: by a callback or the model"))
 
 
+@contextmanager
+def _compiled(model: Model, wanted: bool) -> Iterator[None]:
+    """Only a method is replaced, so the weights keep their names, and hooks get the model itself."""
+    if not wanted:
+        yield
+        return
+    module, method = model.module if isinstance(model, UserModel) else model, "forward"
+    if isinstance(model, UserModel) and model.trains_itself:
+        method = "training_step"  # It need not call `forward`.
+    # After a few models of one class, torch would stop compiling it.
+    torch.compiler.reset()
+    vars(module)[method] = torch.compile(getattr(module, method))
+    try:
+        yield
+    finally:
+        del vars(module)[method]
+
+
+def _is_a_mean(run: RunState) -> bool:
+    """Whether the objective on a batch follows from those on its parts. A module's own must."""
+    if isinstance(run.model, UserModel) and run.model.trains_itself:
+        return True
+    return type(run.task).objective is Task.objective and hasattr(run.task.loss, "is_position_mean")
+
+
 def _in_epochs(run: RunState, fractions: deque[float]) -> Task:
     """Return the run's task, with its batches divided into epochs that end at the evaluations."""
     task, form = copy.copy(run.task), partial(as_trained_on, run.model, run.task)
+    if processes.count() > 1 and not _is_a_mean(run):
+        name = "loss" if task.streams else "objective"
+        vars(task)[name] = processes.on_the_whole_batch(getattr(task, name))
     train, validation = run.splits.train, run.splits.validation
     if isinstance(train, Stream) and isinstance(validation, Stream):
         batches = train.part.endless(run.spec.seed, run.step * run.batches_per_step)
@@ -142,7 +172,7 @@ def _endless(task: Task) -> Iterator[Any]:
 
 
 class _Epoch:
-    """Where a step has several batches, it adds the weight of each to `fractions` beforehand."""
+    """Gives this process's rows of each batch, and adds their weight to `fractions` beforehand."""
 
     def __init__(self, run: RunState, batches: Iterator[Any], fractions: deque[float]) -> None:
         self.run, self.batches, self.fractions = run, batches, fractions
@@ -155,10 +185,20 @@ class _Epoch:
     def __iter__(self) -> Iterator[Any]:
         drawn = self._drawn()
         while step := list(islice(drawn, self.run.batches_per_step)):
-            if len(step) > 1:
-                counts = [fitting.scored_positions(batch) for batch in step]
-                self.fractions.extend(fitting.batch_weights(counts).tolist())
-            yield from step
+            if len(step) == processes.count() == 1:
+                self.fractions.append(1.0)
+                yield from step
+                continue
+            for batch, fraction in zip(step, self._weights(step), strict=True):
+                parts = processes.divided(batch, processes.count())
+                if _is_a_mean(self.run):
+                    # DDP takes a plain mean over the processes.
+                    fraction *= len(parts) * self._weights(parts)[processes.rank()]
+                self.fractions.append(fraction)
+                yield parts[processes.rank()]
+
+    def _weights(self, batches: list[Any]) -> list[float]:
+        return fitting.batch_weights([scored_in(self.run.task, own) for own in batches]).tolist()
 
     def _drawn(self) -> Iterator[Any]:
         for index in range(self.first, self.first + self.length):
@@ -268,20 +308,23 @@ class _Follow(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if self.per_step > 1:
-            # Lightning divides each loss by the number of batches in a step.
-            self.weight = self.per_step * self.fractions.popleft()
+        # Lightning divides each loss by the number of batches in a step.
+        self.weight = self.per_step * self.fractions.popleft()
         if batch_idx % self.per_step:
             return
         run = self.run
-        if interrupts.requested():
+        # The processes must act at the same step.
+        pause, save = processes.total(
+            interrupts.requested(), run.save_is_due and processes.is_first()
+        )
+        if pause:
             raise _Pause
-        if run.save_is_due:
+        if save:
             self.copy_states(trainer)
             run.save()
         run.model.progress = run.step / run.spec.trainer.max_steps
-        # A seed for each step gives dropout the same draws after a resume.
-        _seed(run, run.step)
+        # A seed for each step gives dropout the same draws after a resume, and other ones in each process.
+        _seed(run, run.step, *([] if processes.is_first() else [2, processes.rank()]))
         # A callback may have brought a scheduler, as StochasticWeightAveraging does.
         if self.sets_rate and not trainer.lr_scheduler_configs:
             for group in trainer.optimizers[0].param_groups:
@@ -300,8 +343,9 @@ class _Follow(Callback):
             self.losses.append(self.weight * outputs["loss"].item())
         if (batch_idx + 1) % self.per_step:
             return
-        losses, self.losses = [sum(self.losses)] if self.losses else [], []
-        self.run.count_steps(1, losses)
+        loss, found = processes.total(sum(self.losses), bool(self.losses))
+        self.run.count_steps(1, [loss / found] if found else [])
+        self.losses = []
         for steps, scheduler in self.by_pass:
             if self.run.step % steps == 0:
                 pl_module.lr_scheduler_step(scheduler, None)

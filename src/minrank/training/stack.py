@@ -66,6 +66,8 @@ def why_not_stacked(spec: RunSettings) -> str | None:
         return "your own modules and loaders each get a Trainer"
     if issubclass(model, Backbone) and spec.model.arguments.get("dropout"):
         return "dropout needs random draws of its own in each run"
+    if spec.trainer.compile:
+        return "trainer.compile compiles one model at a time"
     if spec.trainer.callbacks:
         return "trainer.callbacks need a Trainer for each run"
     if spec.trainer.precision == "16-mixed":
