@@ -1,7 +1,7 @@
 # Imitate a random attention head of known rank
 _target_: minrank.Teacher
 mixer: softmax  # the teacher's family: softmax or linear_qk
-true_rank: 4  # the rank of its kernel
+true_rank: 4  # the rank of its kernel; a list such as [2,3,6] gives one head of each rank
 heads: null  # Y is the sum over this many heads; null is one
 value_size: null  # the rank of each head's V; null is dim
 dim: 16  # the width of a token

@@ -204,14 +204,8 @@ class Backbone(Model):
                 "This task supplies the values, so it needs one bare attention layer: no block, "
                 "layers, width, positions, conv, value_size or readout."
             )
-        self.is_bare = (
-            small
-            and direct
-            and unencoded
-            and heads == 1
-            and value_size is None
-            and attention is not False
-        )
+        self.is_sum_of_heads = small and direct and unencoded and attention is not False
+        self.is_bare = self.is_sum_of_heads and heads == 1 and value_size is None
         """Whether this is just M(X) X V, with or without biases."""
         mixers = []
         for layer in range(layers):

@@ -174,6 +174,10 @@ class Task(LightningDataModule):
         train = self.splits[0]
         return None if "scored" in train else (train["x"], train["y"])
 
+    def observed_groups(self) -> Tensor | None:
+        """Return a number for each of those sequences, equal for those of one named group."""
+        return self.splits[0].get("group")
+
     def describe(self) -> str | None:
         """Return a line for the user on how the data were understood, if that could surprise."""
         return None

@@ -292,7 +292,7 @@ class FileTask(Task):
             or (data.train.scoring and not data.train.labelled)
         ):
             return None
-        parts = [part for part in data.parts if part.x.shape[1] == data.signature.seq_len]
+        parts = self._observed_parts()
         require_memory(
             _BYTES_TO_OBSERVE * sum(len(part.rows) * part.row_numbers for part in parts),
             available_memory(),
@@ -302,6 +302,14 @@ class FileTask(Task):
         x = torch.cat([part.inputs(part.rows) for part in parts])
         y = torch.cat([part.targets(part.rows) for part in parts])
         return x if data.tokens is None else x.long(), y if data.labels is None else y.long()
+
+    def observed_groups(self) -> Tensor | None:
+        names = np.concatenate([part.groups.name for part in self._observed_parts()])
+        return torch.from_numpy(names) if (names >= 0).all() else None
+
+    def _observed_parts(self) -> list[Subset]:
+        data = self._data
+        return [part for part in data.parts if part.x.shape[1] == data.signature.seq_len]
 
     @position_mean
     def loss(self, prediction: Tensor, batch: Split) -> Tensor:

@@ -1,10 +1,11 @@
 """Tasks with a planted operator of known rank: an attention head, or one fixed matrix."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 from jaxtyping import Float
+from pydantic import Field
 from torch import Tensor
 
 from minrank.errors import MinrankError
@@ -73,11 +74,12 @@ class Planted(Task):
         numbers = (self.train_size + self.held_out_size) * self.seq_len * self.dim
         return 4 * (5 * numbers + 3 * self.seq_len**2 + 10 * self.dim**2)
 
-    def singular_values(self) -> Float[Tensor, "r"]:
+    def singular_values(self, rank: int | None = None) -> Float[Tensor, "r"]:
         """Return the shape of the spectrum, from 1 down."""
+        rank = rank or self.true_rank
         if self.spectrum == "linear":
-            return torch.arange(self.true_rank, 0, -1) / self.true_rank
-        return torch.logspace(0, -1 if self.spectrum == "decay" else 0, self.true_rank)
+            return torch.arange(rank, 0, -1) / rank
+        return torch.logspace(0, -1 if self.spectrum == "decay" else 0, rank)
 
     def value(self) -> Float[Tensor, "d d"]:
         if self.values == "identity":
@@ -138,26 +140,35 @@ class Planted(Task):
 class Teacher(Planted):
     """Y = mixer(X K X^T) X V + noise, with Gaussian X and a kernel K of rank `true_rank`.
 
-    With `heads`, Y is the sum of that many such terms. With `value_size`, each V has that rank.
+    With `heads`, Y is the sum of that many such terms. A list as `true_rank` gives one head of each
+    rank. With `value_size`, each V has that rank.
 
     >>> task = Teacher(true_rank=2, dim=6, seq_len=5)
     >>> task.splits[0]["y"].shape
     torch.Size([1000, 5, 6])
     >>> torch.linalg.matrix_rank(task.kernel()).item()
     2
+    >>> Teacher(true_rank=[2, 5]).head_ranks
+    [2, 5]
     """
 
     def __init__(
         self,
         *,
         mixer: Literal["softmax", "linear_qk"] = "softmax",
+        true_rank: Count | Annotated[list[Count], Field(min_length=1)] = 4,
         kernel_norm: Positive = 1.5,
         causal: bool = False,
         heads: Count | None = None,
         value_size: Count | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(**options)
+        listed = np.atleast_1d(true_rank).tolist()
+        if len(listed) > 1 and heads not in (None, len(listed)):
+            raise MinrankError(
+                f"task.true_rank lists {len(listed)} heads, and task.heads={heads}. Remove task.heads."
+            )
+        super().__init__(true_rank=max(listed), **options)
         for key, size in (("true_rank", self.true_rank), ("value_size", value_size)):
             if (size or 0) > self.dim:
                 raise MinrankError(
@@ -165,11 +176,19 @@ class Teacher(Planted):
                     "Lower it, or raise task.dim."
                 )
         self.mixer, self.kernel_norm, self.causal = mixer, kernel_norm, causal
-        self.heads, self.value_size = heads or 1, value_size
+        self.heads, self.value_size, self._ranks = heads or len(listed), value_size, listed
+
+    @property
+    def head_ranks(self) -> list[int]:
+        return [self._rank(head) for head in range(self.heads)]
+
+    def _rank(self, head: int) -> int:
+        return self._ranks[head] if len(self._ranks) > 1 else self.true_rank
 
     def kernel(self, head: int = 0) -> Float[Tensor, "d d"]:
-        left, right = self.bases(self.dim, stream=_HEAD_STREAMS * head)
-        spectrum = self.singular_values()
+        rank = self._rank(head)
+        left, right = (basis[:, :rank] for basis in self.bases(self.dim, _HEAD_STREAMS * head))
+        spectrum = self.singular_values(rank)
         return (left * (self.kernel_norm * spectrum / spectrum.norm())) @ right.T
 
     def value(self, head: int = 0) -> Float[Tensor, "d d"]:
