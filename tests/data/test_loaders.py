@@ -47,7 +47,7 @@ def test_carved_parts_hold_each_row_once_and_keep_the_collate_function():
     def collate(examples):
         return -torch.stack([x for x, _ in examples]), torch.stack([y for _, y in examples])
 
-    parts = three_parts(given_parts(DataLoader(numbered(100), 7, True, collate_fn=collate)))
+    parts = three_parts(given_parts(DataLoader(numbered(100), 6, True, collate_fn=collate)))
     assert sorted(number for part in parts for number in seen(part)) == list(range(-99, 1))
     assert [part.examples for part in parts] == [64, 16, 20]
 

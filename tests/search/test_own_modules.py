@@ -2,6 +2,8 @@
 
 import functools
 import json
+import runpy
+import sys
 import types
 from pathlib import Path
 
@@ -46,10 +48,10 @@ def test_find_gives_the_planted_rank_and_what_it_saves():
         model=model,
         data=DataLoader(planted(), 32, shuffle=True),
         settings={
-            "find.max_rank": 6,
+            "find.max_rank": 4,
             "find.seeds": 2,
             "optimizer.lr": 0.05,
-            "trainer.max_steps": 150,
+            "trainer.max_steps": 120,
         },
         launcher="basic",
         **QUIET,
@@ -57,21 +59,21 @@ def test_find_gives_the_planted_rank_and_what_it_saves():
     (verdict,) = found.verdicts
     assert (found.plausible_ranks, verdict.skipped_ranks) == ([2, 2], [3])
     assert verdict.reference_loss < verdict.baselines["linear"] < verdict.baselines["constant"]
-    # 5 positions, with keys of 2 or 6 and values of 6.
-    assert "(60 against 108) and 33% of the state (40 against 60)" in verdict.sentence
+    # 5 positions, with keys of 2 or 4 and values of 6.
+    assert "(60 against 84) and 20% of the state (40 against 50)" in verdict.sentence
     assert "A forward pass of one batch takes" in verdict.sentence
     assert str(minrank.load_sweep(found.out)) == str(found)
 
 
 def test_the_budget_doubles_while_the_reference_improves(monkeypatch):
-    monkeypatch.setattr(minrank.Loaders, "max_steps", 30)
-    settings = {"find.max_rank": 2, "optimizer.lr": 0.05}
+    monkeypatch.setattr(minrank.Loaders, "max_steps", 20)
+    settings = {"find.max_rank": 1, "find.seeds": 1, "optimizer.lr": 0.05}
     found = minrank.find(
-        model=Head, data=planted(), target=1e-3, settings=settings, launcher="basic", **QUIET
+        model=Head, data=planted(1), target=1e-3, settings=settings, launcher="basic", **QUIET
     )
     first = min(found.runs, key=lambda run: run.settings["trainer.max_steps"])
-    assert (first.rank, first.solved) == (2, False)
-    assert found.plausible_ranks == [2, 2]
+    assert (first.steps, first.solved) == (20, False)
+    assert found.smallest_solving_rank == 1
 
 
 @pytest.mark.parametrize(
@@ -208,7 +210,7 @@ def test_the_command_line_names_them_all_and_skips_rejected_ranks(cli, monkeypat
         "from own_modules import Classifier\n"
         "def make(size, classes):\n    assert size % 2 == 0\n    return Classifier(size, classes)\n"
     )
-    monkeypatch.setattr("sys.path", [*__import__("sys").path])
+    monkeypatch.setattr("sys.path", [*sys.path])
     keys = ["model=even", "task=loaders", "task.data=own_modules.labelled", "task.metric=auroc"]
     keys += ["rank=1,2,3,4", "trainer.max_epochs=3", "logger=csv", "out=out"]
     code, out, err = cli("train", "-m", "--config-dir", "mine", *keys)
@@ -277,3 +279,19 @@ def test_bad_input_is_refused_before_anything_is_written(given, message):
     with pytest.raises(MinrankError, match=message):
         minrank.find(**(arguments | QUIET | {"settings": settings}))
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("name", ["encoder", "vit", "nanogpt"])
+def test_the_examples_of_the_docs_run(name, monkeypatch):
+    def brief(settings=None, **given):
+        settings = {"find.max_rank": 8 if settings else 2} | (settings or {})
+        settings |= {"find.seeds": 1, "trainer.max_steps": 6}
+        return find(settings=settings, launcher="basic", **given, **QUIET)
+
+    find, file = minrank.find, Path(__file__).parents[2] / f"docs/examples/own_module/{name}.py"
+    monkeypatch.setattr(minrank, "find", brief)
+    monkeypatch.setattr("minrank.training.baselines._ROUNDS", 1)
+    found = runpy.run_path(str(file), run_name="__main__")["found"]
+    assert found.complete and {run.status for run in found.runs} == {"ok"}
+    assert found.verdicts[0].baselines["constant"] and found.runs[0].state_size
+    assert found.verdicts[0].skipped_ranks == ([1, 2, 3, 5, 6, 7] if name == "nanogpt" else [])

@@ -49,7 +49,7 @@ class OwnDraws:
         self.seed = int(np.random.SeedSequence(seed).generate_state(1)[0])
         self._state: tuple[Any, ...] = (
             torch.Generator().manual_seed(self.seed).get_state(),
-            np.random.RandomState(self.seed).get_state(),
+            np.random.MT19937(self.seed),
             random.Random(self.seed).getstate(),
         )
 
@@ -62,9 +62,9 @@ class OwnDraws:
             self._swap()
 
     def _swap(self) -> None:
-        before = torch.get_rng_state(), np.random.get_state(), random.getstate()
+        before = torch.get_rng_state(), np.random.get_bit_generator(), random.getstate()
         torch.set_rng_state(self._state[0])
-        np.random.set_state(self._state[1])
+        np.random.set_bit_generator(self._state[1])
         random.setstate(self._state[2])
         self._state = before
 
@@ -123,7 +123,9 @@ class Part:
             return cls(name, given)
         shuffle = name == "train" and not isinstance(given, IterableDataset)
         with users_code(f"The {name} part cannot be read"):
-            return cls(name, DataLoader(given, batch_size, shuffle), has_own_batches=False)
+            drops = shuffle and _leaves_one(len(given), batch_size)
+            loader = DataLoader(given, batch_size, shuffle, drop_last=drops)
+        return cls(name, loader, has_own_batches=False)
 
     @property
     def batch_size(self) -> int:
@@ -222,12 +224,14 @@ class Part:
         """Return a loader with the user's options, over these rows or else all."""
         loader = self.source
         assert isinstance(loader, DataLoader)
+        left, size = (self.rows or 0) if rows is None else len(rows), size or self.batch_size
+        drops = left > size and (loader.drop_last or _leaves_one(left, size))
         with warnings.catch_warnings(action="ignore"):  # The user has seen them for their own.
             return DataLoader(
                 loader.dataset if rows is None else Subset(loader.dataset, rows.tolist()),
-                size or loader.batch_size,
+                size,
                 shuffle,
-                drop_last=loader.drop_last and self.name == "train",
+                drop_last=drops and self.name == "train",
                 **{name: getattr(loader, name) for name in _LOADER_OPTIONS},
             )
 
@@ -318,6 +322,11 @@ class Part:
         return replace(self, most_batches=math.ceil(examples / self.batch_size))
 
 
+def _leaves_one(examples: int, batch_size: int) -> bool:
+    """Batch norm cannot train on a last batch of one example."""
+    return examples > batch_size and examples % batch_size == 1
+
+
 def _empty(name: str) -> MinrankError:
     return MinrankError(
         f"The {name} part is empty: it gives no batch. Check its dataset, and drop_last."
@@ -378,8 +387,9 @@ def is_streamed(data: Any) -> bool:
         return any(_ALIASES.get(key, key) in PARTS for key in data) or any(
             map(is_streamed, data.values())
         )
+    is_array = isinstance(data, str | list | tuple) or hasattr(data, "__array__")
     return (
-        isinstance(data, Dataset | DataLoader | Iterator)
+        (isinstance(data, Dataset | Iterable) and not is_array)
         or hasattr(data, "train_dataloader")
         or callable(data)
     )

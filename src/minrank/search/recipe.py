@@ -35,7 +35,7 @@ def lengthen(study: Study, best: Trial) -> Generator[list[Trial], None, Trial]:
     """Double the budget until that stops helping."""
     longer = best
     while longer.length < LONGEST and study.runs[longer].cause != OVERFITTED:
-        if not study.evidence([best]).is_relative and study.solved()[best]:
+        if _has_nothing_to_gain(study, best):
             break
         longer = replace(longer, length=2 * longer.length)
         yield [longer]
@@ -62,6 +62,16 @@ def improves(study: Study, trial: Trial, other: Trial) -> bool:
     constant = abs(study.fits.get("constant", {}).get("loss", math.inf))
     is_better = gain.estimate > max(least, student_margin(gain) / 2)
     return is_better or (evidence.metric != "loss" and lost - loses > _LOSS_GAINED * constant)
+
+
+def _has_nothing_to_gain(study: Study, trial: Trial) -> bool:
+    """It meets the target, or its squared error is under half of the tolerance already."""
+    evidence = study.evidence([trial])
+    if not evidence.is_relative:
+        return study.solved()[trial]
+    if not (evidence.usable_runs and evidence.by_variance):
+        return False
+    return evidence.value(study.runs[trial], "validation") <= evidence.slack / 2
 
 
 def _has_learned(study: Study, trial: Trial) -> bool:

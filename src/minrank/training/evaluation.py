@@ -15,9 +15,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from minrank.config.run_settings import RunSettings
+from minrank.data.batches import call
 from minrank.data.metrics import joined, resampled
 from minrank.models.backbone import Backbone
 from minrank.models.base import Model, predict
+from minrank.models.user import UserModel
 from minrank.signature import IGNORED, Split
 from minrank.store.run import Scores
 from minrank.tasks.base import Task, loaded, scored_counts, take
@@ -307,7 +309,7 @@ def forward_pass(model: Model, task: Task, spec: RunSettings) -> Callable[[], ob
     split = (
         splits_of(task, model, spec.trainer.validation).batched(spec.trainer.batch_size).validation
     )
-    if isinstance(split, Stream):
-        return partial(predicted, model.eval(), task, split.part.first)
+    if isinstance(split, Stream) and isinstance(model, UserModel):
+        return partial(call, model.module.eval(), split.part.first, with_target=True)
     batch = take(split, torch.arange(min(spec.trainer.batch_size, len(split["x"]))))
     return partial(predict, model.eval(), batch)
