@@ -57,6 +57,8 @@ def test_shards_in_a_folder_or_a_pattern_are_one_text(ending):
     whole = Text(path=write("whole.txt", docs))
     for number, start in ((2, 0), (10, 200)):
         write(f"shards/part-{number}.{ending}", docs[start : start + 200])
+    Path("shards/about.json").write_text("{}")
+    assert "Not used: about.json" in Text(path="shards").describe()
     Path("shards/README.md").write_text("About these data")
     for path in ("shards", "shards/part-*"):
         task = Text(path=path)
@@ -68,6 +70,11 @@ def test_tokens_are_those_of_the_whole_text_with_an_end_after_each_record():
     docs = documents(60)
     task = Text(path=write("a.jsonl", docs), tokenizer="bpe", vocab_size=300)
     assert [ids(task)] == task.tokenizer.encode(["".join(f"{d}\n<|endoftext|>" for d in docs)])
+
+
+def test_a_record_may_hold_control_characters_as_those_from_the_web_do():
+    task = Text(path=write("a.jsonl", ["a\0b\x01", *documents(20)]))
+    assert task.text.startswith(b"a\0b\x01\n")
 
 
 def test_a_tokenizer_that_starts_each_text_with_a_space_gains_no_tokens():
@@ -119,7 +126,10 @@ def test_a_corpus_too_large_to_load_gives_the_same_sequences(monkeypatch):
     assert not isinstance(mapped["x"], torch.Tensor)
     assert mapped["x"].shape == loaded["x"].shape
     torch.testing.assert_close(take(mapped, rows), take(loaded, rows))
-    settings = {f"task.{key}": value for key, value in keys.items()} | {"model.width": 8}
+    settings = {f"task.{key}": value for key, value in keys.items()} | {
+        "model.width": 8,
+        "task.target_loss": 1,
+    }
     (run,) = sweep(model="lm", task="text", rank=2, steps=2, settings=settings).runs
     assert run.status == "ok"
 

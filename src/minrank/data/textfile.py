@@ -129,7 +129,8 @@ class TextFile:
         characters, blank, misread = 0, True, False
         try:
             for piece in self.pieces():
-                if "\0" in piece or len(_CONTROLS.findall(piece)) > 1 + _MOST_CONTROLS * len(piece):
+                # Records that parse are no binary file, and those from the web hold all sorts.
+                if self.field is None and _is_binary(piece):
                     raise MinrankError(
                         f"{self.path} is a binary file, not text: read as {self.encoding}, it has "
                         f"NUL or other control bytes. {_SAVE_AGAIN}."
@@ -218,6 +219,10 @@ def refuse_unused_field(
             f"{prefix}text_field={field} is for JSON records, and no file starts with a record that "
             "has that field. Check its name, or remove it."
         )
+
+
+def _is_binary(piece: str) -> bool:
+    return "\0" in piece or len(_CONTROLS.findall(piece)) > 1 + _MOST_CONTROLS * len(piece)
 
 
 def _is_utf8(path: Path) -> bool:

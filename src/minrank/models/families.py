@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ _NOT_ARCHITECTURE = re.compile(
 _WIDTH, _HEADS, _LAYERS, _EXPERTS = 64, 4, 2, 4
 _NEVER_NULL = ("num_key_value_heads", "head_dim", "num_experts_per_tok", "n_routed_experts")
 _TRIED_SIZES = (8, 16, 32, 64, 128, 256, *range(1, 8), 12, 24, 48, 96)
+_LIKE_A_RANK = "(head_dim|lora_rank|state|state_size)$"
 _FEW_TOKENS, _MORE_TOKENS = 3, 24
 
 
@@ -263,35 +265,43 @@ def _tried(family: str, fields: str, tokens: int) -> object:
     return [(name, weight.shape) for name, weight in network.named_parameters()], size
 
 
+def _two_sizes(family: str, fields: Fields, key: str) -> list[int]:
+    """Return two that the field can take, or as many as were found."""
+    taken = (n for n in _TRIED_SIZES if not isinstance(_try_out(family, fields | {key: n}), str))
+    return list(islice(taken, 2))
+
+
+def _why_no_size(family: str, fields: Fields, key: str) -> str | None:
+    if len(sizes := _two_sizes(family, fields, key)) < 2:
+        return "cannot vary while the other fields stay as they are"
+    one, other = (fields | {key: size} for size in sizes)
+    lengths = _FEW_TOKENS, _MORE_TOKENS
+    if all(_try_out(family, one, n) == _try_out(family, other, n) for n in lengths):
+        return "changes neither the weights nor the cache"
+    return None
+
+
 def require_size(family: str, fields: Fields, key: str, size: int) -> None:
     """Refuse a field that is no size of the model, and then a size that it cannot take."""
-    tried = (n for n in _TRIED_SIZES if not isinstance(_try_out(family, fields | {key: n}), str))
-    pair = [fields | {key: n} for _, n in zip(range(2), tried, strict=False)]
-    if not pair and isinstance(cause := _try_out(family, fields), str):
+    sizes = _two_sizes(family, fields, key)
+    if not sizes and isinstance(cause := _try_out(family, fields), str):
         raise MinrankError(
             f"{family} cannot be built with this config ({cause}). Correct model.config.*, or start "
             "from a checkpoint's config with model.like=NAME."
         )
-    problem = None
-    if len(pair) < 2:
-        problem = "cannot vary while the other fields stay as they are"
-    elif all(
-        _try_out(family, pair[0], tokens) == _try_out(family, pair[1], tokens)
-        for tokens in (_FEW_TOKENS, _MORE_TOKENS)
-    ):
-        problem = "changes neither the weights nor the cache"
-    if problem:
-        sizes = [n for n, v in fields.items() if type(v) is int and n != key]
-        sizes = [n for n in sizes if not re.search("vocab|position|chunk|token", n)]
-        hint = "" if key in field_names(family) else did_you_mean(key, field_names(family))
+    if problem := _why_no_size(family, fields, key):
+        names = field_names(family)
+        likely = [name for name in fields if name in names and re.search(_LIKE_A_RANK, name)]
+        others = [name for name in likely if not _why_no_size(family, fields, name)]
         raise MinrankError(
-            f"In {family}, model.rank_key={key} {problem}.{hint} Choose another field, such as "
-            f"{', '.join(sizes)}."
+            f"In {family}, model.rank_key={key} {problem}."
+            f"{'' if key in (*names, 'head_dim') else did_you_mean(key, names)} Choose another "
+            f"field, such as {', '.join(others) or names.get('hidden_size', 'its width')}."
         )
     if isinstance(cause := _try_out(family, fields | {key: size}), str):
         raise UnsupportedRank(
             f"{family} cannot take {key}={size} ({cause}). Choose another rank, such as "
-            f"{pair[0][key]} or {pair[1][key]}."
+            f"{sizes[0]} or {sizes[1]}."
         )
 
 
