@@ -20,7 +20,7 @@ from minrank.signature import Signature
 
 _SUFFIXES = ("", "_val", "_test")
 _TITLES = ("training", "validation", "test")
-_FEWEST_WINDOWS = 10
+_FEWEST_WINDOWS, _ENOUGH_TO_VALIDATE = 10, 4096
 _SHORTEST_DEFAULT, _HORIZONS_OF_HISTORY = 32, 4
 # A column drifts if the means of ten stretches of time hold this fraction of its variance.
 _STRETCHES, _DRIFTING = 10, 0.1
@@ -113,6 +113,8 @@ class Forecast:
         for number, suffix in enumerate(_SUFFIXES):
             own = _counts(sets[self.seq_len :] == number, self.horizon) == self.horizon
             rows = np.flatnonzero(usable & own & (_counts(sets > number, span) == 0))
+            if suffix == "_val":  # It is measured at every evaluation.
+                rows = rows[:: max(1, len(rows) // _ENOUGH_TO_VALIDATE)]
             scoring = () if known.all() else (ahead(known),)
             parts.append(Subset(suffix, x, ahead(targets), rows, scoring=scoring, is_view=True))
         if min(sizes := [len(part.rows) for part in parts]) < _FEWEST_WINDOWS:

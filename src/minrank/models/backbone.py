@@ -47,8 +47,9 @@ class Encoder(nn.Module):
         elif width:
             self.embed = nn.Linear(signature.input_size, size)
         self.taps = nn.Parameter(torch.randn(conv, size) / conv**0.5) if conv else None
+        place_scale = _WORD_SCALE if signature.sentences else 0.1
         self.place = (
-            nn.Parameter(0.1 * torch.randn(signature.seq_len, size))
+            nn.Parameter(place_scale * torch.randn(signature.seq_len, size))
             if positions == "learned"
             else None
         )
@@ -310,7 +311,7 @@ class Backbone(Model):
         if self.has_blocks:
             layers += 4 * size * len(self.mixers)
         if isinstance(self.encoder.embed, Patches):
-            layers += self.encoder.embed.features // 2 + 2 * size
+            layers += self.encoder.embed.features // 2 + size
         slopes = self.heads * size if self.readout_kind == "query" else 1
         return 4 * n * (layers + slopes * self.signature.output_size)
 

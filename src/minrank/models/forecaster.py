@@ -7,31 +7,45 @@ from torch import Tensor, nn
 from minrank.data.linear_forecast import LinearForecast, anchors, repeated
 from minrank.signature import Signature
 
-_CONTEXT, _LONGEST_PATCH = 3, 32
+_SHORTEST_PATCH, _LONGEST_PATCH = 4, 32
+_NEAR_STEPS, _CUE_STEPS = 2, 3
 
 
 class Patches(nn.Module):
-    """Embeds each step with those just before it, so that a token holds a cue and what followed it.
+    """Embeds each step of a window, with those just before it.
 
-    Values are measured from the window's last, which takes out a drifting level and shows where the
-    present has occurred before. Columns with a steady level are also given as they are.
+    Values are measured from the window's last, which takes out a drifting level. A token is also
+    told how far the steps one horizon before it are from the window's end. Without that, a look-up
+    by content takes many thousands of steps to learn.
     """
 
     def __init__(self, signature: Signature, width: int) -> None:
         super().__init__()
-        self.steady = [column for column, drift in enumerate(signature.drift) if not drift]
-        self.scales = [drift or 1.0 for drift in signature.drift]
-        self.steps = min((signature.horizon or 1) + _CONTEXT, _LONGEST_PATCH, signature.seq_len)
-        self.features = self.steps * (signature.input_size + len(self.steady))
-        self.layers = nn.Sequential(
-            nn.Linear(self.features, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
-        )
+        self.signature, self.horizon = signature, signature.horizon or 1
+        self.steps = min(max(self.horizon + 1, _SHORTEST_PATCH), _LONGEST_PATCH)
+        self.features = signature.input_size * (self.steps + _NEAR_STEPS + _CUE_STEPS)
+        self.own = nn.Linear(signature.input_size, width)
+        self.context = nn.Linear(self.features, width, bias=False)
+        self.norm = nn.LayerNorm(width)
 
     def forward(self, x: Float[Tensor, "b n d"]) -> Float[Tensor, "b n w"]:
-        x = torch.cat([(x - x[:, -1:]) / x.new_tensor(self.scales), x[..., self.steady]], dim=-1)
-        padded = torch.cat([x[:, :1].expand(-1, self.steps - 1, -1), x], dim=1)
-        h: Tensor = self.layers(padded.unfold(1, self.steps, 1).flatten(-2))
+        x = (x - anchors(x, self.signature)) / _scales(x, self.signature)
+        change = x - x[:, -1:]
+        cues = _before(x, _CUE_STEPS, self.horizon) - _before(x, _CUE_STEPS)[:, -1:]
+        context = [_before(change, self.steps), _before(change.abs(), _NEAR_STEPS), cues.abs()]
+        h: Tensor = self.norm(self.own(x) + self.context(torch.cat(context, dim=-1)))
         return h
+
+
+def _before(x: Float[Tensor, "b n d"], steps: int, lag: int = 0) -> Float[Tensor, "b n steps*d"]:
+    """Return, for each position, the steps that end `lag` before it. The first step is repeated."""
+    n, d = x.shape[1:]
+    padded = torch.cat([x[:, :1].expand(-1, steps + lag - 1, -1), x], dim=1)
+    return padded.flatten(1).unfold(1, steps * d, d)[:, :n]
+
+
+def _scales(x: Tensor, signature: Signature) -> Float[Tensor, "1 1 d"]:
+    return x.new_tensor([[[drift or 1.0 for drift in signature.drift]]])
 
 
 class OverLinear(nn.Module):
@@ -46,6 +60,6 @@ class OverLinear(nn.Module):
         self, x: Float[Tensor, "b n d"], y: Float[Tensor, "b outputs"]
     ) -> Float[Tensor, "b outputs"]:
         signature = self.signature
-        scale = repeated(x.new_tensor([[[drift or 1.0 for drift in signature.drift]]]), signature)
+        scale = repeated(_scales(x, signature), signature)
         level = repeated(anchors(x, signature), signature)
         return level + self.gain * self.linear.change(x) + scale * y
