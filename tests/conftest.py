@@ -20,6 +20,7 @@ SLOW_FILES = {
     "test_resume.py",
     "test_shrink.py",
     "test_slurm.py",
+    "test_slurm_devices.py",
     "test_slurm_sites.py",
     "test_wandb.py",
     "test_wandb_faults.py",

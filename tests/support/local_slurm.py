@@ -1,4 +1,4 @@
-"""A real one-node Slurm that a test starts, and ways to watch its jobs."""
+"""A real Slurm on this machine that a test starts, and ways to watch its jobs."""
 
 import os
 import shutil
@@ -14,14 +14,14 @@ LONG = ["rank=4", "trainer.max_steps=4000", "trainer.early_stop=false"]
 LONG += ["trainer.checkpoint_seconds=0.2", "hydra.launcher.wait=false"]
 
 
-def start_cluster(settings):
+def start_cluster(settings, nodes=1):
     if not shutil.which("slurmctld", path=f"{os.environ['PATH']}:/usr/sbin"):
         assert not os.environ.get("CI"), "CI must install Slurm"
         pytest.skip("no Slurm here; on Debian: apt-get install slurmctld slurmd slurm-client munge")
     with (
         subprocess.Popen(
             [ROOT / "slurm/with-local-cluster", "sh", "-c", 'echo "$SLURM_CONF"; cat'],
-            env=os.environ | {"EXTRA_SLURM_CONF": settings},
+            env=os.environ | {"EXTRA_SLURM_CONF": settings, "NODES": str(nodes)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -31,6 +31,7 @@ def start_cluster(settings):
         conf = process.stdout.readline().strip()
         assert conf, "the cluster did not start"
         patch.setenv("SLURM_CONF", conf)
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         yield
     assert not Path(conf).exists()
 
