@@ -141,7 +141,8 @@ def test_a_lightning_module_trains_as_in_its_own_trainer(package):
     loader = DataLoader(planted(count=96), 32)
     data = {"train": loader, "test": planted(count=50, seed=1)}
     data["validation"] = TensorDataset(*(own + 1e-3 for own in loader.dataset.tensors))
-    run = train(Module, data, {"trainer.max_steps": None, "trainer.max_epochs": 5})
+    settings = {"trainer.max_steps": None, "trainer.max_epochs": 5, "trainer.eval_every": 2}
+    run = train(Module, data, settings)
     torch.manual_seed(0)
     expected = Module(2)
     package.Trainer(

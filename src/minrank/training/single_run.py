@@ -275,6 +275,8 @@ class _Follow(Callback):
         if weight_hooks.averages_weights(trainer):
             # An average lags or starts late, so the rules for stopping early would misjudge it.
             run.take_whole_budget()
+        if self.steps_in_a_pass:
+            trainer.fit_loop.max_epochs = -1  # Lightning has taken the passes for its limit.
         if weight_hooks.swa_of(trainer):
             trainer.fit_loop.max_epochs = math.ceil(training.max_steps / training.eval_every)
 
