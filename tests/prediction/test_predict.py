@@ -6,54 +6,10 @@ import torch
 from helpers import attention_data, summary, sweep
 
 import minrank
-from minrank.prediction.fits import AttentionFit, with_one
-from minrank.prediction.rank_test import wald_test
 from minrank.theory.attention import MIXERS
 from minrank.theory.spectra import equivariant_floor
 
 SMALL = {"dim": 8, "seq_len": 6, "train_size": 300, "spectrum": "decay"}
-
-
-@pytest.mark.quick
-@pytest.mark.parametrize("mixer", MIXERS)
-@pytest.mark.parametrize("causal", [False, True])
-def test_the_gauss_newton_system_matches_autograd(mixer, causal):
-    torch.manual_seed(0)
-    x, y = torch.randn(9, 4, 3, dtype=torch.float64), torch.randn(9, 4, 5, dtype=torch.float64)
-    problem = AttentionFit(x, y, mixer=mixer, causal=causal, affine=True)
-    fit, mixed = problem.evaluate(torch.randn(4, problem.keys.shape[-1], dtype=torch.float64))
-    gradient, hessian = problem._gradient(fit), problem._hessian(fit, mixed)
-
-    def output(kernel, value):
-        scores = with_one(x) @ kernel @ problem.keys.mT
-        return (with_one(MIXERS[mixer](scores, causal) @ problem.keys) @ value).flatten()
-
-    by_kernel, by_value = (
-        j.flatten(1) for j in torch.autograd.functional.jacobian(output, (fit.kernel, fit.value))
-    )
-    left = by_kernel - by_value @ torch.linalg.pinv(by_value) @ by_kernel
-    torch.testing.assert_close(gradient, by_kernel.T @ fit.residual.flatten())
-    free = torch.eye(len(gradient), dtype=torch.float64)
-    if mixer == "linear_qk":
-        free -= fit.kernel.flatten().outer(fit.kernel.flatten())
-    torch.testing.assert_close(free @ hessian @ free, left.T @ left, atol=1e-4, rtol=1e-4)
-
-
-def test_the_rank_test_keeps_its_level_and_its_stated_power():
-    torch.manual_seed(0)
-    factor = torch.linalg.cholesky(torch.cov(torch.randn(30, 200, dtype=torch.float64)))
-    strong, weak = torch.zeros(2, 6, 5, dtype=torch.float64)
-    strong[0, 0], strong[1, 1], weak[2, 2] = 200, 100, 1
-    errors = torch.linalg.solve_triangular(
-        factor.T, torch.randn(30, 300, dtype=torch.float64), upper=True
-    ).T.view(-1, 6, 5)
-    tests = [wald_test(strong + error, factor, 1.0) for error in errors]
-    assert sum(test.rank != 2 for test in tests) <= 3
-    size = tests[0].detectable * errors.std()
-    found = np.mean(
-        [wald_test(strong + size * weak + error, factor, 1.0).rank == 3 for error in errors]
-    )
-    assert 0.75 < found < 0.99
 
 
 @pytest.mark.quick
@@ -99,19 +55,6 @@ def test_a_mask_is_found_where_another_family_would_pass(mixer, causal, length, 
         assert (found.mixer, found.causal) == (mixer, causal)
 
 
-@pytest.mark.parametrize("mixer", MIXERS)
-def test_starting_from_a_sample_ends_at_the_same_fit(mixer):
-    x, y = (t.double() for t in minrank.Teacher(mixer=mixer, dim=6, seed=5).observations())
-    problem = AttentionFit(x, y, mixer=mixer, causal=False, affine=True)
-    warm, cold = (problem.run(lambda *_: False, start) for start in (None, problem._start()))
-    assert (warm.converged, cold.converged) == (True, True)
-    assert not torch.equal(warm.kernel, cold.kernel)
-    torch.testing.assert_close(warm.residual, cold.residual, atol=0.01, rtol=0)
-    torch.testing.assert_close(
-        warm.information.diagonal(), cold.information.diagonal(), atol=0, rtol=0.05
-    )
-
-
 @pytest.mark.quick
 def test_the_closed_form_is_exact_without_noise():
     task = minrank.Teacher(noise=0, true_rank=5, **SMALL)
@@ -122,8 +65,7 @@ def test_the_closed_form_is_exact_without_noise():
 
 X, Y = attention_data(3, size=400, outputs=10)
 REFUSED = {
-    "two heads": (X, Y + attention_data(2, size=400, outputs=10)[1], "no supported model"),
-    "residual": (X, Y + X, "no supported model"),
+    "tanh of attention": (X, np.tanh(3 * Y / Y.std()), "minrank find"),
     "no attention": (X, np.tanh(X), "no supported model"),
     "noise": (X, Y[::-1], "chance"),
     "few": (X[:8], Y[:8], "too few"),
@@ -147,10 +89,11 @@ def test_the_command(cli):
     code, out, _ = cli("predict", "task=file", "task.path=d.npz", "out=out")
     assert (code, summary()["predicted_rank"], summary()["mixer"]) == (0, 3, "softmax")
     assert all(words in out for words in ("noise level", "could have been missed", "energy_rank"))
+    assert summary()["head_ranks"] == [3]
     assert cli("predict", "task=file", "task.path=d.npz", "mixer=linear_qk", "out=out")[0] == 0
-    assert summary()["predicted_rank"] is None
+    assert (summary()["predicted_rank"], summary()["head_ranks"]) == (None, None)
     for arguments, cause in (
-        ("task.dim=65", "at most 64"),
+        ("task.dim=1025", "at most 1024"),
         ("bits=3", "not read"),
         ("mixr=a", "mixer"),
     ):

@@ -47,7 +47,7 @@ class SoftmaxAttention(_Dense):
 
     @property
     def traits(self) -> Traits:
-        return replace(super().traits, family="softmax" if self.is_bare else None)
+        return replace(super().traits, family="softmax" if self.is_sum_of_heads else None)
 
 
 class Block(SoftmaxAttention):

@@ -1,7 +1,8 @@
-"""`minrank predict`: the rank from the data alone, with one full-rank fit and a rank test.
+"""`minrank predict`: the number of heads and each one's rank, from the data alone.
 
-Read from `api.py`, which tries each of `families.py`. A family has its fit in `fits.py`, and the one
-that suits the data goes to `rank_test.py`. The choices are here, so that checking them needs no torch.
+Read from `api.py`. `problem.py` prepares the data, and `families.py` fits each family roughly. For
+attention, `selection.py` then counts heads and directions: it fits a `layer.py` of `heads.py` by
+`descent.py`, and checks it with `residuals.py`. The choices are here, so that checking them needs no torch.
 """
 
 from typing import Literal

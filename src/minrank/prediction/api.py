@@ -1,4 +1,4 @@
-"""From a task's data, or from arrays, to a prediction: pick the family that fits, and test its rank."""
+"""From a task's data, or from arrays, to a prediction: the family that fits, its heads and their ranks."""
 
 import os
 from collections.abc import Mapping
@@ -9,18 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from minrank.config.schema import check_value
 from minrank.data.arrays import Arrays, as_numbers, given_arrays, read_arrays
 from minrank.errors import MinrankError
-from minrank.limits import at_most_threads
+from minrank.limits import at_most_threads, available_memory, require_memory
 from minrank.prediction import Estimator, Family, FamilyChoice
-from minrank.prediction.baselines import closed_form_rank, paper_estimates
-from minrank.prediction.families import Attempt, Problem, attempt, mask_could_win
-from minrank.prediction.fits import inverse_root
+from minrank.prediction.baselines import WIDEST_BASELINE, other_estimates
+from minrank.prediction.families import Attempt, attempts
+from minrank.prediction.problem import standardised, unusable, without_overlaps
+from minrank.prediction.spectrum import Spectrum
 from minrank.store.out import PathName
 from minrank.tasks.base import Task
 from minrank.tasks.file import FileTask
@@ -30,36 +31,45 @@ _UNSUPPORTED = (
     "No rank is predicted: the supported models map vectors to a vector at every position, with no "
     "mask. Try `minrank find`."
 )
+_TRY_FIND = (
+    "`minrank find` needs no exact model: it trains one, and gives the smallest rank that comes "
+    "within a tolerance of the best."
+)
 
-_WIDEST = 64
-"""The Gauss-Newton system has width^4 entries."""
+_WIDEST = 1024
+"""A pass over the data costs width^2 for each token, and V needs as many sequences as it has rows."""
 
 _LONGEST = 2048
 _WIDEST_OUTPUT = 4096
-_FEWEST_SEQUENCES, _NUMBERS_PER_PARAMETER = 20, 3
-_NULL_VARIANCE = 1e-10
-# Without a mask and with one. Once a family fits, those that do not are given up early.
-_CHEAPEST_FIRST = (
-    ("fixed_operator", "linear_qk", "softmax"),
-    ("fixed_operator", "softmax", "linear_qk"),
-)
+# For each number of X and Y: the copies in float64, and the rough fits of all families.
+_BYTES_TO_FIT = 80
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
-    """A rank estimated from the data. It is neither proved nor confirmed by training."""
+    """Heads and ranks estimated from the data. They are neither proved nor confirmed by training."""
 
     predicted_rank: int | None = None
+    """The largest of `head_ranks`."""
+    head_ranks: list[int] | None = None
+    """Each head's rank, largest first. A head of rank 0 attends uniformly."""
     sentence: str
     mixer: Family | None = None
     causal: bool | None = None
+    linear_path: bool | None = None
+    """Whether Y also has a linear map of its own token, such as a residual connection."""
+    heads: list[Spectrum] = field(default_factory=list)
+    """Each head's `rank`, `singular_values`, `noise_level` and `weakest_detectable`."""
     singular_values: list[float] = field(default_factory=list)
-    """Of the fitted kernel, in X's units. If it can trade a scale with V, V has unit columns."""
+    """Of the first head's kernel, in X's units. If it can trade a scale with V, V has unit columns."""
     noise_level: float | None = None
-    """The largest singular value that estimation error alone would give."""
+    """The largest singular value that estimation error alone would give the first head."""
     weakest_detectable: float | None = None
-    """A further direction this strong would have been found nine times in ten."""
+    """A further direction this strong, in any head, would have been found nine times in ten."""
+    weakest_head: float | None = None
+    """A further softmax head could have been missed if it adds under this fraction of Y's variance."""
     baselines: dict[str, float | None] = field(default_factory=dict)
+    """Other estimates of the rank of a single head."""
     families: list[dict[str, Any]] = field(default_factory=list)
     """Each family that was tried, the fraction of Y that it left, and why it was rejected."""
 
@@ -72,14 +82,14 @@ def predict(
     value: ArrayLike | torch.Tensor | None = None,
     method: Estimator = "gauss_newton",
 ) -> Prediction:
-    """Estimate the rank from a file, a pair (X, Y) or a task's data. It writes no files.
+    """Estimate the heads and their ranks from a file, a pair (X, Y) or a task's data. It writes no files.
 
     Args:
         data: sequences of vectors X, and the vectors Y that they map to. For a table whose
             columns need naming, give a `FileTask`.
         mixer: the family to fit: `softmax`, `linear_qk`, `fixed_operator`, or `auto` for the best.
         causal: whether Y depends on no later positions. None lets the data decide.
-        value: the value matrix V, where that is known.
+        value: the value matrix V of a single head, where that is known.
         method: `gauss_newton`, `closed_form`, or one of the paper's three measures of rank.
     """
     options: dict[str, Any] = {
@@ -103,7 +113,7 @@ def predict(
 def predict_task(
     task: Task, *, mixer: FamilyChoice, causal: bool | None = None, **options: Any
 ) -> Prediction:
-    """The estimator is given the task's X and Y, and whether it is causal. Nothing else."""
+    """The estimator is given the task's X, Y and groups, and whether it is causal. Nothing else."""
     signature = task.signature
     regression = signature.inputs == signature.outputs == "vectors"
     if not regression or signature.per_sequence or signature.padded:
@@ -112,7 +122,8 @@ def predict_task(
     causal = (signature.causal or None) if causal is None else causal
     if (observed := task.observations()) is None:
         return Prediction(sentence=_UNSUPPORTED)
-    return _predict_arrays(*observed, mixer=mixer, causal=causal, **options)
+    groups = task.observed_groups()
+    return _predict_arrays(*observed, mixer=mixer, causal=causal, groups=groups, **options)
 
 
 def _predict_arrays(
@@ -124,6 +135,7 @@ def _predict_arrays(
     value: Tensor | None = None,
     method: Estimator = "gauss_newton",
     baselines: bool = True,
+    groups: Tensor | None = None,
 ) -> Prediction:
     """Another `method` only replaces the number: whether any model fits is still checked first."""
     if x.ndim != 3 or y.ndim != 3 or x.shape[:2] != y.shape[:2] or not x.numel() or not y.numel():
@@ -131,25 +143,41 @@ def _predict_arrays(
             f"X has shape {tuple(x.shape)} and Y has {tuple(y.shape)}. Each must be sequences x "
             "length x width, with the same sequences and length."
         )
+    if method != "gauss_newton" and x.shape[-1] > WIDEST_BASELINE:
+        raise MinrankError(
+            f"method={method} takes widths up to {WIDEST_BASELINE}, and X has {x.shape[-1]}. Remove it."
+        )
     with at_most_threads(1) if x.shape[-1] <= _NARROW else nullcontext():
-        found = estimate(x, y, mixer=mixer, causal=causal, value=value, baselines=baselines)
+        found = estimate(
+            x,
+            y,
+            mixer=mixer,
+            causal=causal,
+            value=value,
+            groups=groups,
+            baselines=method if baselines else None,
+        )
     if method == "gauss_newton" or found.predicted_rank is None:
         return found
     if (other := found.baselines.get(method)) is None:
         need = (
-            "softmax data with length < X's width <= Y's"
+            "one softmax head, with length < X's width <= Y's"
             if method == "closed_form"
-            else "attention"
+            else "one head of attention"
         )
         return replace(
             found,
             predicted_rank=None,
+            head_ranks=None,
             sentence=f"No rank is predicted: method={method} needs {need}.",
         )
     sentence = (
         f"Predicted rank: {round(other)}, by {method}. The rank test gives {found.predicted_rank}."
     )
-    return replace(found, predicted_rank=round(other) or None, sentence=sentence)
+    rank = round(other) or None
+    return replace(
+        found, predicted_rank=rank, head_ranks=[rank] if rank else None, sentence=sentence
+    )
 
 
 def read_value(source: str, width: int) -> Tensor:
@@ -180,154 +208,84 @@ def estimate(
     mixer: FamilyChoice = "auto",
     causal: bool | None = None,
     value: Float[Tensor, "d e"] | None = None,
-    baselines: bool = False,
+    groups: Int[Tensor, "s"] | None = None,
+    baselines: Estimator | None = None,
 ) -> Prediction:
-    """With `causal` None, the data decide whether there is a mask."""
+    """With `causal` None, the data decide whether there is a mask.
+
+    With `baselines`, the quick ones are added, and the one that it names even if that is slow.
+    """
     _check_size(x.shape[1], x.shape[2], y.shape[2], mixer)
-    x, y = x.double(), y.double()
     if value is not None and (mixer == "fixed_operator" or value.shape != (x.shape[2], y.shape[2])):
         raise MinrankError(
             f"A known V is for attention, and must have shape ({x.shape[2]}, {y.shape[2]})."
         )
-    if reason := _unusable(x, y, mixer):
-        return Prediction(sentence=f"No rank is predicted: {reason}.")
-    problem, x_map, y_map = _standardise(x, y, value)
-    attempts = _attempts(problem, mixer, causal)
-    tried = [
+    needed = _BYTES_TO_FIT * (x.numel() + y.numel())
+    require_memory(needed, available_memory(), "Predicting", "Give it fewer sequences.")
+    x, y = x.cpu().double(), y.cpu().double()
+    kept, note = without_overlaps(x), ""
+    if len(kept) < len(x):
+        note = f" {len(x) - len(kept)} of {len(x)} sequences repeat or overlap others, and were left out."
+        x, y, groups = x[kept], y[kept], None if groups is None else groups[kept]
+    if reason := unusable(x, y, mixer, knows_value=value is not None):
+        return Prediction(sentence=f"No rank is predicted: {reason}.{note}")
+    tried = attempts(standardised(x, y, value, groups), mixer, causal)
+    families = [
         {
             "mixer": a.family,
             "causal": a.causal,
             "unexplained": a.unexplained,
             "objection": a.objection,
         }
-        for a in attempts
+        for a in tried
     ]
-    best = _winner(attempts)
+    best = next((own for own in tried if not own.objection), None)
     if best is None:
-        closest = min(attempts, key=lambda a: a.unexplained)
         return Prediction(
-            sentence=f"No rank is predicted: no supported model fits the data. The closest is "
-            f"{_name(closest)}, but {closest.objection}.",
-            families=tried,
+            sentence="No rank is predicted: no supported model fits the data. The closest is "
+            f"{_name(tried[0])}, but {tried[0].objection}.{note} {_TRY_FIND}",
+            families=families,
         )
-    test = best.rank_test()
-    kernel, errors = (
-        _in_user_units(m, best, problem, x_map, y_map) for m in (best.fit.kernel, test.errors)
-    )
-    u, spectrum, vh = torch.linalg.svd(kernel)
-    found = min(test.rank, len(spectrum) - 1)
-    weakest = (
-        test.detectable * (u[:, found:].T @ errors @ vh[found:].T).square().mean().sqrt().item()
-    )
-    others: dict[str, float | None] = {}
-    if baselines and best.family != "fixed_operator":
-        others = {**paper_estimates(x, y, best.causal), "mixer_energy_rank": best.mixer_energy_rank}
-        if best.family == "softmax":
-            others["closed_form"] = closed_form_rank(x, y, best.causal)
-    head = (
-        f"Predicted rank: {test.rank}, for {_name(best)}"
-        if test.rank
-        else f"No rank is predicted: {_name(best)} fits, but its kernel is all noise"
-    )
+    ranks = [spectrum.rank for spectrum in best.spectra]
+    compared = baselines and best.fit and len(ranks) == 1
     return Prediction(
-        predicted_rank=test.rank or None,
-        sentence=f"{head}. A direction weaker than {weakest:.2g} could have been missed.",
+        predicted_rank=ranks[0] or None,
+        head_ranks=ranks if ranks[0] else None,
+        sentence=_sentence(best) + note,
         mixer=best.family,
         causal=best.causal,
-        singular_values=spectrum.tolist(),
-        noise_level=torch.linalg.matrix_norm(errors, ord=2).mean().item(),
-        weakest_detectable=weakest,
-        baselines=others,
-        families=tried,
+        linear_path=best.linear_path,
+        heads=best.spectra,
+        singular_values=best.spectra[0].singular_values,
+        noise_level=best.spectra[0].noise_level,
+        weakest_detectable=max(spectrum.weakest_detectable for spectrum in best.spectra),
+        weakest_head=best.weakest_head,
+        baselines=other_estimates(x, y, best.fit, baselines) if compared else {},
+        families=families,
     )
 
 
 def _name(found: Attempt) -> str:
-    return f"causal {found.family}" if found.causal else found.family
+    heads = len(found.fit.heads) if found.fit else 1
+    return f"a sum of {heads} {found.name} heads" if heads > 1 else found.name
 
 
-def _unusable(x: Tensor, y: Tensor, mixer: FamilyChoice) -> str | None:
-    (count, n, d), e = x.shape, y.shape[-1]
-    parameters = (d + 2) * e + (n * (n + e) if mixer == "fixed_operator" else (d + 1) ** 2)
-    if count < (
-        needed := max(_FEWEST_SEQUENCES, -(-_NUMBERS_PER_PARAMETER * parameters // (n * e)))
-    ):
-        return f"{count} sequences are too few; at least {needed} of this shape are needed"
-    if (distinct := len(x.flatten(1).unique(dim=0))) < needed:
-        return f"{distinct} distinct sequences are too few; at least {needed} are needed"
-    if n < 2:
-        return "the data are degenerate, since sequences of one token leave nothing to attend to"
-    if not (y.amax(0) > y.amin(0)).any():
-        return "the data are degenerate, since Y is the same for every sequence"
-    if (span := _span(x - x.mean(1, keepdim=True), x).shape[1]) < d:
-        return (
-            f"the data are degenerate, since tokens within a sequence differ in only {span} of X's "
-            f"{d} dimensions; drop constant or redundant columns"
+def _sentence(best: Attempt) -> str:
+    ranks = [spectrum.rank for spectrum in best.spectra]
+    path = " beside a linear path" if best.linear_path else ""
+    if not ranks[0]:
+        answer = f"No rank is predicted: {best.name}{path} fits, but its kernel is all noise."
+    elif len(ranks) == 1:
+        answer = f"Predicted rank: {ranks[0]}, for {best.name}{path}."
+    else:
+        listed = f"{', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"
+        answer = f"Predicted ranks: {listed}, for {len(ranks)} {best.name} heads{path}."
+    weakest = max(spectrum.weakest_detectable for spectrum in best.spectra)
+    missed = f"A direction weaker than {weakest:.2g} could have been missed"
+    if best.weakest_head is not None:
+        missed += (
+            f", as could a head that adds under {100 * best.weakest_head:.2g}% of Y's variance"
         )
-    return None
-
-
-def _span(centred: Tensor, original: Tensor) -> Tensor:
-    """Return a map onto the directions that vary, with all columns at one scale."""
-    varies = original.amax((0, 1)) > original.amin((0, 1))
-    scale = torch.where(varies, 1 / original.flatten(0, 1).std(0), 0.0)
-    flat = centred.flatten(0, 1) * scale
-    values, vectors = torch.linalg.eigh(flat.T @ flat / len(flat))
-    return scale[:, None] * vectors[:, values > _NULL_VARIANCE]
-
-
-def _standardise(x: Tensor, y: Tensor, value: Tensor | None) -> tuple[Problem, Tensor, Tensor]:
-    if value is None:
-        x, y = x - x.mean((0, 1)), y - y.mean((0, 1))
-    scaled = x @ (x_map := _span(x, x))
-    x_map = x_map @ inverse_root(
-        scaled.flatten(0, 1).T @ scaled.flatten(0, 1) / x.shape[:2].numel()
-    )
-    y_map, spreads = _span(y, y), y.flatten(0, 1).std(0)
-    if y_map.shape[1] == y.shape[-1] and spreads.max() < 10 * spreads.min():
-        # Columns in like units probably have like noise, which rescaling them would spoil.
-        y_map = torch.eye(y.shape[-1], dtype=y.dtype)
-    y_map = y_map / (y @ y_map).square().mean().sqrt()
-    known = None if value is None else torch.linalg.solve(x_map, value.double()) @ y_map
-    return Problem(x=x @ x_map, y=y @ y_map, value=known), x_map, y_map
-
-
-def _attempts(problem: Problem, mixer: FamilyChoice, causal: bool | None) -> list[Attempt]:
-    (count, n, _), e = problem.x.shape, problem.y.shape[-1]
-    families: list[Family] = ["softmax", "linear_qk"] if mixer == "auto" else [mixer]
-    if mixer == "auto" and problem.value is None and count * e >= _NUMBERS_PER_PARAMETER * (n + e):
-        families.append("fixed_operator")
-    attempts: list[Attempt] = []
-    for masked in (False, True) if causal is None else (causal,):
-        # With short sequences or much noise, a family without a mask can pass on causal data.
-        best = _winner(attempts) if attempts else None
-        if best and not any(mask_could_win(problem, a, best.unexplained) for a in attempts):
-            break
-        for family in sorted(families, key=_CHEAPEST_FIRST[masked].index):
-            fitting = [a.unexplained for a in attempts if not a.objection]
-            # A fixed operator needs no mask: a triangular one is fitted like any other.
-            if family != "fixed_operator" or all(a.family != family for a in attempts):
-                own_mask = masked and family != "fixed_operator"
-                attempts.append(attempt(problem, family, own_mask, min(fitting, default=torch.inf)))
-    return sorted(attempts, key=lambda a: (a.causal, families.index(a.family)))
-
-
-def _winner(attempts: list[Attempt]) -> Attempt | None:
-    """The closest fit must be the one that passes: a closer one shows that it leaves signal."""
-    passing = min(
-        (a for a in attempts if not a.objection), key=lambda a: a.unexplained, default=None
-    )
-    closest = min(a.unexplained for a in attempts)
-    return passing if passing and passing.unexplained <= 1.01 * closest + 1e-9 else None
-
-
-def _in_user_units(
-    matrix: Tensor, best: Attempt, problem: Problem, x_map: Tensor, y_map: Tensor
-) -> Tensor:
-    d = len(x_map)
-    if best.family != "fixed_operator":
-        matrix = x_map @ matrix[..., :d, :d] @ x_map.T
-    if best.family == "softmax" or problem.value is not None:
-        return matrix
-    value = x_map @ best.fit.value[:d] @ torch.linalg.pinv(y_map @ best.weighting)
-    return matrix * value.square().sum(0).mean().sqrt()
+    elif best.fit and best.family == "softmax" and best.fit.layer.value is None:
+        missed += ". The data are too few or too wide to try another head"
+    return f"{answer} {missed}."

@@ -4,21 +4,46 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from minrank.prediction.fits import AttentionFit, KroneckerSum, chunk_size, covariance_by_row, outer
-from minrank.theory.spectra import RANK_MEASURES
+from minrank.prediction import Estimator
+from minrank.prediction.descent import descend
+from minrank.prediction.heads import Head
+from minrank.prediction.layer import Fit, Layer, gaussian
+from minrank.theory.spectra import RANK_MEASURES, energy_rank
 
-_SETTLED = 1e-3
-
+WIDEST_BASELINE = 64
+# The closed form solves systems of width^4 entries, so past this it runs only when it is asked for.
+_WIDEST_QUICK = 32
+_SETTLED, _MOST_STEPS, _MIXERS_MEASURED = 1e-4, 100, 64
 _SMALLEST_WEIGHT = 0.02
+_NUMBERS_AT_ONCE = 2**22
+
+
+def other_estimates(
+    x: Float[Tensor, "s n d"], y: Float[Tensor, "s n e"], fit: Fit, wanted: Estimator
+) -> dict[str, float | None]:
+    """Return each by its name, for the data of one head in the user's units."""
+    layer = fit.layer
+    if x.shape[-1] > WIDEST_BASELINE:
+        return {}
+    mixers = layer.weights(fit.kernels, slice(_MIXERS_MEASURED))
+    found: dict[str, float | None] = {
+        **paper_estimates(x, y, layer.causal),
+        "mixer_energy_rank": energy_rank(torch.linalg.svdvals(mixers)).mean().item(),
+    }
+    if layer.mixer == "softmax" and (x.shape[-1] <= _WIDEST_QUICK or wanted == "closed_form"):
+        found["closed_form"] = closed_form_rank(x, y, layer.causal)
+    return found
 
 
 def paper_estimates(
     x: Float[Tensor, "s n d"], y: Float[Tensor, "s n e"], causal: bool
 ) -> dict[str, float]:
     """The paper's estimators, as we read them: fit linear attention, and measure its kernel."""
-    x, y = (array / array.square().mean().sqrt() for array in (x, y))
-    problem = AttentionFit(x, y, mixer="linear_qk", causal=causal, affine=False)
-    spectrum = torch.linalg.svdvals(problem.run(lambda _, gain: gain < _SETTLED).kernel)
+    x, y = ((array / array.square().mean().sqrt()).float() for array in (x, y))
+    layer = Layer(x=x, y=y, mixer="linear_qk", causal=causal, biases=False, path=False)
+    start = Fit(layer, [Head.full(gaussian(4, *layer.shape))])
+    fit = descend(start, _SETTLED * y.numel(), patience=10, most_steps=_MOST_STEPS)
+    spectrum = torch.linalg.svdvals(fit.heads[0].kernel)
     return {name: measure(spectrum).item() for name, measure in RANK_MEASURES.items()}
 
 
@@ -49,8 +74,8 @@ def _kernel(x: Tensor, y: Tensor, causal: bool) -> Tensor:
     inverse = torch.linalg.pinv(centred, rtol=1e-9)
     # Rows of attention sum to 1, so y V^-1 - mean(x) lies in the span of the centred tokens.
     off_span = torch.eye(d, dtype=x.dtype) - inverse @ centred
-    system = torch.einsum("sac,sbe->abec", off_span, outer(x_mean, y_mean)).reshape(d * d, -1)
-    target = torch.einsum("sac,scb->ab", off_span, outer(x_mean, x_mean))
+    system = torch.einsum("sac,sbe->abec", off_span, _outer(x_mean, y_mean)).reshape(d * d, -1)
+    target = torch.einsum("sac,scb->ab", off_span, _outer(x_mean, x_mean))
     unmix = torch.linalg.solve(system, target.flatten()).view(d, d)
     attention = 1 / n + (y @ unmix - x_mean[:, None]) @ inverse
     attention = attention.tril() if causal else attention
@@ -60,8 +85,16 @@ def _kernel(x: Tensor, y: Tensor, causal: bool) -> Tensor:
     logs = logs - (weights * logs).sum(-1, keepdim=True) / weights.sum(-1, keepdim=True).clamp(
         min=1e-300
     )
-    normal, size = KroneckerSum(d, d), chunk_size(n, d)
+    normal, size = x.new_zeros(d * d, d * d), max(1, _NUMBERS_AT_ONCE // (n * d * d))
     for tokens, own in zip(x.split(size), weights.split(size), strict=True):
-        normal.add(outer(tokens, tokens), covariance_by_row(own, tokens))
+        squares, sums = _outer(tokens, tokens).flatten(2), own @ tokens
+        means = sums / own.sum(-1, keepdim=True).clamp(min=1e-300)
+        covariances = own @ squares - _outer(sums, means).flatten(2)
+        normal.addmm_(squares.flatten(0, 1).T, covariances.flatten(0, 1))
+    normal = normal.view(d, d, d, d).transpose(1, 2).reshape(d * d, -1)
     moment = torch.einsum("sia,sib->ab", x, (weights * logs) @ x)
-    return torch.linalg.solve(normal.matrix(), moment.flatten()).view(d, d)
+    return torch.linalg.solve(normal, moment.flatten()).view(d, d)
+
+
+def _outer(left: Tensor, right: Tensor) -> Tensor:
+    return left[..., :, None] * right[..., None, :]

@@ -1,17 +1,19 @@
 """minrank predict [key=value ...]
 
-Estimate the rank from a task's X and Y alone, with one full-rank fit and a rank test. When no
-supported model fits the data, the answer is that there is no rank, with exit code 0.
+Estimate the number of heads and the rank of each from a task's X and Y alone. Biases, a causal mask
+and a linear path from X to Y are fitted too. When no supported model fits the data, the answer is
+that there is no rank, with exit code 0.
 
 examples:
   minrank predict task=teacher task.true_rank=7 task.spectrum=decay
+  minrank predict task=teacher 'task.true_rank=[2,3,6]' task.causal=true
   minrank predict task=file task.path=data.npz
   minrank predict task=file task.path=data.csv 'task.target_columns=out*'
 
 keys:
   mixer=auto            the family to fit: auto, softmax, linear_qk or fixed_operator
   causal=null           true or false; null lets the data decide
-  value=null            V, if known: identity, or a file with an array V
+  value=null            V of a single head, if known: identity, or a file with an array V
   method=gauss_newton   or closed_form, or the paper's numerical_rank, energy_rank or rank_99
   seq_len=null          sequence length; null takes the task's
   out=null              folder for summary.json and report.html

@@ -1,181 +1,193 @@
-"""Fits one family of mixers to the data, and says whether it suits them.
+"""Fits each family of mixers roughly, and takes the closest to its answer."""
 
-It does if its residuals look like noise. A wrong model would give a confident wrong rank.
-"""
-
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
+from tqdm import tqdm
 
-from minrank.prediction import Family
-from minrank.prediction.fits import (
-    NOISE_FLOOR,
-    AttentionFit,
-    KernelFit,
-    fit_fixed_operator,
-    inverse_root,
-    least_squares,
+from minrank.prediction import Family, FamilyChoice
+from minrank.prediction.descent import Unsettled
+from minrank.prediction.heads import Head
+from minrank.prediction.layer import Fit, Layer, gaussian
+from minrank.prediction.operator import fit_operator
+from minrank.prediction.problem import Problem
+from minrank.prediction.residuals import misfit, noise_whitening
+from minrank.prediction.selection import (
+    NUMBERS_PER_PARAMETER,
+    Refusal,
+    Selection,
+    direction_threshold,
+    head_threshold,
+    with_new_head,
 )
-from minrank.prediction.rank_test import RankTest, tail_test, wald_test
-from minrank.theory.spectra import energy_rank
+from minrank.prediction.spectrum import KernelEstimate, Spectrum, detectable_spike, draws_for
 
-_REWEIGHTINGS = 2
-_BEATEN = 1.5
+_AS_CLOSE = 1.01
 _LEAST_F_RATIO = 6.0
-_MIXERS_MEASURED = 64
-
-_ROUNDING = 1e-6
-"""A residual under this fraction of Y's power is rounding error, which need not look like noise."""
-
-_LIMIT = 5.0
-"""The most standard deviations that a check may be off by."""
+_BEATEN = "another family comes closer"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Problem:
-    """Data in standard units, where Y has power 1."""
-
-    x: Float[Tensor, "s n d"]
-    y: Float[Tensor, "s n e"]
-    value: Float[Tensor, "d e"] | None
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Attempt:
     family: Family
     causal: bool
-    fit: KernelFit
-    weighting: Float[Tensor, "e e"]
-    """The fit is of Y times this, which evens out the noise."""
     unexplained: float
     """The fraction of Y's variance that the fit leaves, corrected for its number of parameters."""
-    objection: str | None
-    mixer_energy_rank: float
+    objection: str | None = _BEATEN
+    fit: Fit | None = None
+    """For attention."""
+    spectra: list[Spectrum] = field(default_factory=list)
+    """One for each head, by falling rank."""
+    linear_path: bool = False
+    weakest_head: float | None = None
 
-    def rank_test(self) -> RankTest:
-        assert self.fit.information is not None
-        # Rounding error is not independent noise, so it gets a margin.
-        noise = max(self.fit.noise * (10 if self.unexplained < _ROUNDING else 1), NOISE_FLOOR)
-        test = tail_test if self.family == "fixed_operator" else wald_test
-        return test(self.fit.kernel, self.fit.information, noise)
-
-
-def attempt(problem: Problem, family: Family, causal: bool, rival: float) -> Attempt:
-    """`rival` is the fraction left by a family that already fits. Fits far above it end early."""
-    x, y = problem.x, problem.y
-
-    def give_up(fit: KernelFit, gain: float) -> bool:
-        beaten = gain < 0.05 and fit.noise > _BEATEN * rival
-        stuck = gain < 0.002 and fit.noise > _ROUNDING
-        return beaten or (stuck and (_by_chance(fit, fit.noise) or _misfit(x, fit)[0] > 4 * _LIMIT))
-
-    weighting, start = torch.eye(y.shape[-1], dtype=y.dtype), None
-    for round_number in range(_REWEIGHTINGS + 1):
-        if family == "fixed_operator":
-            fit = fit_fixed_operator(x, y @ weighting)
-            mixers = fit.kernel
-        else:
-            value = None if problem.value is None else problem.value @ weighting
-            fitter = AttentionFit(
-                x, y @ weighting, mixer=family, causal=causal, affine=value is None, value=value
-            )
-            fit = fitter.run(give_up, start)
-            mixers, start = fitter.mixer_matrix(fit.kernel, slice(_MIXERS_MEASURED)), fit.kernel
-        if round_number == 0:
-            unexplained = fit.noise
-        if (
-            round_number == _REWEIGHTINGS
-            or not _ROUNDING <= unexplained <= _BEATEN * rival
-            or not fit.converged
-            or (whitening := _noise_whitening(fit)) is None
-        ):
-            break
-        weighting = weighting @ whitening
-        weighting = weighting / (y @ weighting).square().mean().sqrt()
-    return Attempt(
-        family=family,
-        causal=causal,
-        fit=fit,
-        weighting=weighting,
-        unexplained=unexplained,
-        objection=_objection(x, fit, unexplained),
-        mixer_energy_rank=energy_rank(torch.linalg.svdvals(mixers)).mean().item(),
-    )
+    @property
+    def name(self) -> str:
+        return f"causal {self.family}" if self.causal else self.family
 
 
-def mask_could_win(problem: Problem, found: Attempt, rival: float) -> bool:
-    """Whether a mask comes near the fraction `rival`, with the kernel found or uniform attention."""
-    if found.family == "fixed_operator":
-        return False
-    value = problem.value
-    fitter = AttentionFit(
-        problem.x, problem.y, mixer=found.family, causal=True, affine=value is None, value=value
-    )
-    kernels = [found.fit.kernel]
-    if not fitter.linear:
-        kernels.append(torch.zeros_like(found.fit.kernel))
-    return any(fitter.evaluate(kernel)[0].noise < _BEATEN * rival for kernel in kernels)
+class Progress(tqdm):
+    """Counts passes over the data, once a fit has gone on for some seconds. Their total is unknown."""
+
+    # The monitor is a thread, and `find` forks workers afterwards.
+    monitor_interval = 0
+
+    def __init__(self) -> None:
+        form = "predict: {desc}, {n} passes in {elapsed}"
+        super().__init__(desc="fitting", bar_format=form, delay=2, leave=False, disable=None)
+
+    def stage(self, name: str) -> None:
+        self.set_description_str(name, refresh=False)
 
 
-def _noise_whitening(fit: KernelFit) -> Tensor | None:
-    """Return a map that evens the noise over Y's columns, if it is more uneven than chance."""
-    flat = fit.residual.flatten(0, 1)
-    covariance = flat.T @ flat / len(flat)
-    values = torch.linalg.eigvalsh(covariance)
-    # The Marchenko-Pastur law gives the spread that even noise would show.
-    root = (flat.shape[1] ** 2 / (flat.numel() - fit.parameters)) ** 0.5
-    if root > 0.5 or values[-1] < 1.2 * ((1 + root) / (1 - root)) ** 2 * values[0]:
-        return None
-    return inverse_root(covariance, floor=NOISE_FLOOR)
+def attempts(problem: Problem, mixer: FamilyChoice, causal: bool | None) -> list[Attempt]:
+    """Return all that was tried, closest first. At most one has no objection."""
+    with Progress() as progress:
+        tried = _rough_fits(problem, mixer, causal, progress)
+        softmax = next((own for own in tried if own.family == "softmax"), None)
+        for own in tried:
+            # More heads may yet bring softmax closer than the rest.
+            if own is softmax or _is_close(own, tried):
+                if own.fit:
+                    _select(own, own.fit, problem, progress)
+                else:
+                    _test_operator(own, problem)
+                if not own.objection and _is_close(own, tried):
+                    break
+                own.objection = own.objection or _BEATEN
+    return sorted(tried, key=lambda own: own.unexplained)
 
 
-def _by_chance(fit: KernelFit, unexplained: float) -> bool:
-    """Searching over K explains about three times as much of pure noise as a linear fit would."""
-    count = fit.residual.numel()
-    explained = count - unexplained * (count - fit.parameters)
-    return explained < _LEAST_F_RATIO * fit.parameters * unexplained
+def _is_close(attempt: Attempt, tried: list[Attempt]) -> bool:
+    """A closer fit shows that this one leaves signal, whatever its residuals look like."""
+    return attempt.unexplained <= _AS_CLOSE * min(own.unexplained for own in tried)
 
 
-def _objection(x: Tensor, fit: KernelFit, unexplained: float) -> str | None:
-    if _by_chance(fit, unexplained):
-        return "it explains no more of Y than chance would"
-    if unexplained > _ROUNDING and (worst := _misfit(x, fit))[0] > _LIMIT:
-        return f"{worst[1]} ({worst[0]:.0f} standard deviations)"
-    return None if fit.converged else "the fit did not converge"
-
-
-def _misfit(x: Float[Tensor, "s n d"], fit: KernelFit) -> tuple[float, str]:
-    """Return the worst check, in standard deviations, and what it found."""
-    return max(_checks(x, fit))
-
-
-def _checks(x: Tensor, fit: KernelFit) -> Iterator[tuple[float, str]]:
-    flat = fit.residual.flatten(0, 1)
-    residual = fit.residual @ inverse_root(flat.T @ flat / len(flat))
-    count, length, width = residual.shape
-
-    energy = residual.square().sum(-1)
-    together = residual.sum(1).square().sum(-1) - energy.sum(1)
-    # Fitting removes some of what a sequence's residuals share, by at most this much.
-    allowance = (length - 1) * fit.parameters / count
-    shared = max(together.mean().item(), -together.mean().item() - allowance)
-    yield shared / _standard_error(together), "residuals within a sequence are correlated"
-
-    for features in (x, x.mean(1, keepdim=True).expand_as(x), x.roll(1, 1), x.roll(-1, 1)):
-        explained = (features @ least_squares(features, residual)).square().sum().item()
-        freedom = width * features.shape[-1]
-        yield (
-            (explained - freedom) / (2 * freedom) ** 0.5,
-            "X still predicts the residuals linearly",
+def _rough_fits(
+    problem: Problem, mixer: FamilyChoice, causal: bool | None, progress: Progress
+) -> list[Attempt]:
+    """Fit one head of each kind. A fit ends early when it cannot catch up with an earlier one."""
+    tried: list[Attempt] = []
+    rival = math.inf
+    for layer in _layers(problem, mixer, causal, progress):
+        progress.stage(f"trying {layer.mixer}")
+        fit = with_new_head(layer, [], goal=rival * layer.y.numel())
+        tried.append(
+            Attempt(family=layer.mixer, causal=layer.causal, unexplained=fit.noise, fit=fit)
         )
+        rival = min(rival, fit.noise)
+    count, n, e = problem.y.shape
+    affordable = problem.value is None and count * e >= NUMBERS_PER_PARAMETER * (n + e)
+    if mixer == "fixed_operator" or (mixer == "auto" and affordable):
+        # It needs no mask: a triangular one is fitted like any other.
+        noise = fit_operator(problem.x, problem.y, rival).noise
+        tried.append(Attempt(family="fixed_operator", causal=False, unexplained=noise))
+    return sorted(tried, key=lambda own: own.unexplained)
 
-    size = x.square().sum(-1).argsort(1).argsort(1) - (length - 1) / 2
-    trend = (size * energy).sum(1)
-    yield trend.mean().item() / _standard_error(trend), "residuals grow with the size of a token"
+
+def _layers(
+    problem: Problem, mixer: FamilyChoice, causal: bool | None, progress: Progress
+) -> Iterator[Layer]:
+    layer = Layer(
+        x=problem.x,
+        y=problem.y,
+        mixer="softmax",
+        causal=False,
+        biases=problem.value is None,
+        value=problem.value,
+        tick=progress.update,
+    )
+    if NUMBERS_PER_PARAMETER * layer.parameters([layer.shape[1]]) > layer.y.numel():
+        layer = replace(layer, path=False)
+    masks = [False, True] if causal is None else [causal]
+    # The mask under which uniform attention does better is the likelier one.
+    uniform = [Head.full(torch.zeros(layer.shape))]
+    masks.sort(key=lambda mask: Fit(replace(layer, causal=mask), uniform).loss)
+    for family in ("softmax", "linear_qk"):
+        if mixer in ("auto", family):
+            yield from (replace(layer, mixer=family, causal=mask) for mask in masks)
 
 
-def _standard_error(values: Tensor) -> float:
-    return max(values.std().item() / len(values) ** 0.5, torch.finfo(values.dtype).tiny)
+def _select(attempt: Attempt, start: Fit, problem: Problem, progress: Progress) -> None:
+    selection = Selection(start, problem.groups, progress.stage)
+    try:
+        selection.run()
+        attempt.objection, attempt.linear_path = None, selection.has_path()
+    except Refusal as refusal:
+        attempt.objection = str(refusal)
+    except Unsettled:
+        attempt.objection = "the fit did not converge"
+    attempt.fit, attempt.unexplained = selection.fit, selection.unexplained
+    if attempt.objection:
+        return
+    fit, layer = selection.fit, selection.fit.layer
+    if selection.tried_another_head and layer.mixer == "softmax":
+        attempt.weakest_head = attempt.unexplained * head_threshold(layer) / layer.y.numel()
+    trades_scale = layer.mixer == "linear_qk" and layer.value is None
+    scale = _size_of_value(fit.value, problem, selection.weighting) if trades_scale else 1.0
+    to_user = partial(_kernel_in_user_units, problem.x_map, scale)
+    spectra = [_estimate(fit, index).spectrum(to_user) for index in range(len(fit.heads))]
+    attempt.spectra = sorted(spectra, key=lambda spectrum: -spectrum.rank)
+
+
+def _estimate(fit: Fit, index: int) -> KernelEstimate:
+    head, curvature, (p, k) = fit.heads[index], fit.information[index], fit.layer.shape
+    last = min(head.rank, k - 1)
+    return KernelEstimate(
+        rank=head.rank,
+        kernel=head.kernel + curvature.step(fit.descents[index]),
+        errors=curvature.errors(fit.noise**0.5 * gaussian(2, draws_for(k), p, k).double()),
+        detectable=detectable_spike(direction_threshold(fit.layer, last), p - last, k - last),
+    )
+
+
+def _kernel_in_user_units(x_map: Tensor, scale: float, kernel: Tensor) -> Tensor:
+    return scale * x_map @ kernel[..., : x_map.shape[1], : x_map.shape[1]] @ x_map.T
+
+
+def _size_of_value(value: Tensor, problem: Problem, weighting: Tensor) -> float:
+    """Return the typical norm of a column of V, in the user's units."""
+    to_user = torch.linalg.pinv(problem.y_map @ weighting.double())
+    value = problem.x_map @ value[: problem.x.shape[-1]].double() @ to_user
+    return value.square().sum(0).mean().sqrt().item()
+
+
+def _test_operator(attempt: Attempt, problem: Problem) -> None:
+    fit, weighting = fit_operator(problem.x, problem.y, math.inf), torch.eye(problem.y.shape[-1])
+    attempt.unexplained, count = fit.noise, problem.y.numel()
+    if count * (1 - fit.noise) < (_LEAST_F_RATIO - 1) * fit.parameters * fit.noise:
+        attempt.objection = "it explains no more of Y than chance would"
+        return
+    if (whitening := noise_whitening(fit.residual, fit.parameters)) is not None:
+        weighting = whitening.float()
+        fit = fit_operator(problem.x, problem.y @ weighting, math.inf)
+    attempt.objection = misfit(problem.x, fit.residual.float(), fit.parameters, problem.groups)
+    if not attempt.objection and not fit.converged:
+        attempt.objection = "the fit did not converge"
+    if not attempt.objection:
+        scale = _size_of_value(fit.value, problem, weighting)
+        attempt.spectra = [fit.estimate().spectrum(lambda matrix: scale * matrix)]

@@ -7,6 +7,7 @@ from typing import Any
 from minrank.render.charts import Charts, Figure, figure
 from minrank.render.results import Exhibits, Results
 from minrank.render.tables import aligned, as_table
+from minrank.render.view import Spec
 from minrank.store.files import blaming
 from minrank.store.owned import write_derived
 
@@ -36,15 +37,23 @@ class PredictionResults(Results):
 
 def describe_prediction(summary: Mapping[str, Any]) -> str:
     """Return what the command prints."""
-    tables = _exhibits(summary)[1]
-    if "spectrum" in tables:
-        del tables["spectrum"][1 + (summary["predicted_rank"] or 0) + _SHOWN_PAST_THE_RANK :]
-    noise = f"The noise level is {summary['noise_level']:.3g}.\n" if summary["noise_level"] else ""
-    return "\n\n".join([*map(aligned, tables.values()), noise + summary["sentence"]])
+    tables = _exhibits(summary, _SHOWN_PAST_THE_RANK)[1]
+    heads = _heads(summary)
+    noise = f"The noise level is {heads[0]['noise_level']:.3g}.\n" if len(heads) == 1 else ""
+    note = f"\n{PredictionResults.note}" if summary["predicted_rank"] else ""
+    return "\n\n".join([*map(aligned, tables.values()), noise + summary["sentence"] + note])
 
 
-def _exhibits(summary: Mapping[str, Any]) -> Exhibits:
-    noise, spectrum = summary["noise_level"], list(enumerate(summary["singular_values"], start=1))
+def _heads(summary: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """A summary without `heads` has one head's spectrum at its top level."""
+    if "heads" in summary or not summary["singular_values"]:
+        return list(summary.get("heads", []))
+    return [{**summary, "rank": summary["predicted_rank"] or 0}]
+
+
+def _exhibits(summary: Mapping[str, Any], past_the_rank: int | None = None) -> Exhibits:
+    heads = _heads(summary)
+    numbered = list(enumerate(heads, start=1))
     tables = {
         "families": [
             {
@@ -55,8 +64,25 @@ def _exhibits(summary: Mapping[str, Any]) -> Exhibits:
             for f in summary["families"]
         ],
         "spectrum": [
-            {"direction": index, "singular value": value, "times the noise level": value / noise}
-            for index, value in spectrum
+            ({"head": number} if len(heads) > 1 else {})
+            | {
+                "direction": index,
+                "singular value": value,
+                "times the noise level": value / head["noise_level"],
+            }
+            for number, head in numbered
+            for index, value in enumerate(head["singular_values"], start=1)
+            if past_the_rank is None or index <= head["rank"] + past_the_rank
+        ],
+        "heads": [
+            {
+                "head": number,
+                "rank": head["rank"],
+                "noise level": head["noise_level"],
+                "weakest detectable": head["weakest_detectable"],
+            }
+            for number, head in numbered
+            if len(heads) > 1
         ],
         "baselines": [
             {"other estimate": k, "rank": v}
@@ -64,13 +90,19 @@ def _exhibits(summary: Mapping[str, Any]) -> Exhibits:
             if v is not None
         ],
     }
+    charts: Charts = {}
+    for number, head in numbered:
+        name, title = "spectrum", "Spectrum against noise"
+        if len(heads) > 1:
+            name, title = f"spectrum_head_{number}", f"Head {number}, of rank {head['rank']}"
+        charts[name] = partial(_chart, head, title)
+    return charts, {name: as_table(rows) for name, rows in tables.items() if rows}
+
+
+def _chart(head: Mapping[str, Any], title: str) -> Spec:
     points = [
         {"direction": index, "singular_value": value, "series": name}
-        for index, own in spectrum
-        for name, value in (("fitted kernel", own), ("noise level", noise))
+        for index, own in enumerate(head["singular_values"], start=1)
+        for name, value in (("fitted kernel", own), ("noise level", head["noise_level"]))
     ]
-    layout = Figure(
-        title="Spectrum against noise", x="direction", y="singular_value", series="series"
-    )
-    charts: Charts = {"spectrum": partial(figure, layout, points)} if points else {}
-    return charts, {name: as_table(rows) for name, rows in tables.items() if rows}
+    return figure(Figure(title=title, x="direction", y="singular_value", series="series"), points)

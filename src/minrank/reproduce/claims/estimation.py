@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from minrank.launch.plan import plan_task
-from minrank.prediction.api import estimate
+from minrank.prediction.api import predict
 from minrank.render.charts import Figure
 from minrank.reproduce.claims import (
     Claims,
@@ -109,7 +109,7 @@ def mixer_rank_helps(lab: Lab) -> Finding:
 
 @CLAIMS.add(
     source="minrank, on the paper's open problem",
-    statement="A Gauss-Newton fit and a rank test find the rank of softmax data, with V unknown.",
+    statement="A least-squares fit and a rank test find the rank of softmax data, with V unknown.",
     criterion=_EXACT,
 )
 def softmax_prediction(lab: Lab) -> Finding:
@@ -137,7 +137,7 @@ def _estimates(lab: Lab, mixer: str, spectrum: str, known: bool = False) -> Meas
 def _estimate(point: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
     task, settings = plan_task(dict(point))
     value = torch.eye(settings["task.dim"]) if settings["task.values"] == "identity" else None
-    found = estimate(task.splits[0]["x"], task.splits[0]["y"], value=value, baselines=True)
+    found = predict((task.splits[0]["x"], task.splits[0]["y"]), value=value)
     teacher = {name: settings[f"task.{name}"] for name in ("true_rank", "seed", "mixer")}
     return (
         teacher
