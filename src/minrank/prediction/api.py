@@ -247,7 +247,9 @@ def estimate(
             families=families,
         )
     ranks = [spectrum.rank for spectrum in best.spectra]
-    compared = baselines and best.fit and len(ranks) == 1
+    others = {}
+    if baselines and best.fit and len(ranks) == 1:
+        others = other_estimates(x, y, best.fit, baselines)
     return Prediction(
         predicted_rank=ranks[0] or None,
         head_ranks=ranks if ranks[0] else None,
@@ -260,7 +262,7 @@ def estimate(
         noise_level=best.spectra[0].noise_level,
         weakest_detectable=max(spectrum.weakest_detectable for spectrum in best.spectra),
         weakest_head=best.weakest_head,
-        baselines=other_estimates(x, y, best.fit, baselines) if compared else {},
+        baselines=others,
         families=families,
     )
 

@@ -39,7 +39,8 @@ def without_overlaps(x: Tensor) -> Int[Tensor, "kept"]:
     """
     windows = find_windows([SequenceRows(x.numpy())])
     _, copy_of = x.flatten(1).unique(dim=0, return_inverse=True)
-    kept, free_from = [], {}
+    kept: list[int] = []
+    free_from: dict[int, int] = {}
     for row in np.argsort(windows.start, kind="stable").tolist():
         if windows.start[row] >= free_from.get(windows.series[row], windows.start[row]):
             kept.append(row)
