@@ -11,6 +11,7 @@ import pytest
 from helpers import start
 from local_slurm import queue, slurm, start_cluster
 from playwright.sync_api import expect
+from shell import run_as_printed
 
 ENDLESS = ["train", "-m", "rank=1,2", "logger=csv", "trainer.early_stop=false"]
 ENDLESS += ["trainer.checkpoint_seconds=0.5", "trainer.max_steps=1000000"]
@@ -75,7 +76,20 @@ def test_a_sweep_appears_runs_is_killed_and_resumes(page, root):
         kill(process)
 
 
-def test_a_submitted_sweep_is_queued_then_running_then_finished(page, root, address, cli):
+def seen_away_from_the_cluster(browser, root):
+    """Return the state, the answer and the command on a machine that has no squeue."""
+    server = start("dashboard", root, "port=0", env=os.environ | {"PATH": ""})
+    try:
+        page = browser.new_page()
+        page.goto(re.search(r"http://\S+", server.stdout.readline())[0])
+        expect(page.locator("#entries tr", has_text="submitted")).to_contain_text("0 of 2")
+        page.get_by_role("link", name="submitted").click()
+        return [page.locator(part).inner_text() for part in ("#status .state", "#runs", ".next")]
+    finally:
+        kill(server)
+
+
+def test_a_submitted_sweep_is_queued_then_running_then_finished(browser, page, root, address, cli):
     held = ["wait=false", "mem_gb=2", "additional_parameters={hold:true}"]
     arguments = [*ENDLESS[:-1], "trainer.max_steps=6000", "hydra/launcher=slurm"]
     arguments += [f"out={root / 'submitted'}", *(f"hydra.launcher.{key}" for key in held)]
@@ -83,10 +97,14 @@ def test_a_submitted_sweep_is_queued_then_running_then_finished(page, root, addr
     page.goto(f"{address}results?in=submitted")
     state = page.locator("#status .state")
     expect(state).to_have_text("queued")
+    expect(page.locator("#resume")).to_have_count(0)
+    away, runs, step = seen_away_from_the_cluster(browser, root)
+    assert (away, runs.count("whose state is unknown here")) == ("unfinished", 2)
+    assert step.startswith("Once its SLURM jobs have ended")
     slurm("scancel", queue()[0])
     expect(state).to_have_text("killed")
     expect(page.locator("#runs")).to_contain_text("is CANCELLED")
-    assert cli(*arguments)[0] == 0
+    assert run_as_printed(page.locator("#resume").text_content()) == 0
     expect(state).to_have_text("queued")
     slurm("scontrol", "release", queue()[0])
     expect(state).to_have_text("running")

@@ -106,7 +106,9 @@ def test_a_heat_maps_counts_stay_in_their_cells(page):
 @pytest.mark.parametrize(
     ("typed", "expected"),
     [
-        ("trained_rank>4 state=finished", ["wide"]),
+        ("trained_rank>4 state=finished", ["lengths", "twelve", "unsolved", "wide"]),
+        ("started>2025 trained_rank=16 state!=killed", ["wide"]),
+        ("seq_len=13, 32, kind=sweep", ["lengths", "twelve"]),
         ("Softmax rank >= 4 solved=TRUE state != killed", ["wide"]),
         ("task.true_rank=6 finished", ["wide"]),
         ("seq_len=13,32", ["lengths", "twelve"]),
@@ -129,6 +131,8 @@ def test_the_lists_filter(page, typed, expected):
         ("true_rank=9", "Did you mean task.true_rank"),
         ("rank>", "needs a value"),
         ("rank>x", "number"),
+        ("started>March", "needs a date"),
+        ("state>1", "holds text"),
     ],
 )
 def test_a_filter_that_cannot_be_read_says_why(page, typed, message):
@@ -137,10 +141,10 @@ def test_a_filter_that_cannot_be_read_says_why(page, typed, message):
 
 
 def test_ranges_sort_as_numbers_from_the_keyboard(page):
-    page.get_by_label("Filter").fill("task=teacher kind=sweep trained_rank>0")
+    page.get_by_label("Filter").fill("task=teacher kind=sweep trained_rank<99")
     expect(names(page)).to_have_count(4)
     page.get_by_role("button", name="trained rank").focus()
-    for order in (["two", "lengths", "wide", "killed"], ["wide", "killed", "lengths", "two"]):
+    for order in (["two", "lengths", "wide", "killed"], ["lengths", "wide", "killed", "two"]):
         page.keyboard.press("Enter")
         expect(names(page)).to_have_text(order)
 
@@ -176,7 +180,7 @@ def test_what_is_entered_while_the_page_loads_counts(page, address):
     page.route("**/vega.js", lambda route: held.append(route))
     page.goto(address, wait_until="commit")
     page.get_by_label("Compare wide").check()
-    page.get_by_label("Filter").fill("trained_rank>4 state=finished")
+    page.get_by_label("Filter").fill("trained_rank=16 state=finished")
     held[0].continue_()
     expect(names(page)).to_have_text(["wide"])
     expect(page.get_by_label("Compare wide")).to_be_checked()

@@ -210,7 +210,7 @@ def test_a_sweep_tunes_a_key_and_compares_models_by_their_state():
     )
     (frontier,) = minrank.load_sweep("out").frontiers
     assert [d.size for d in frontier.designs] == [4 * h * (r + 6) for h in (1, 2) for r in (1, 2)]
-    assert "ringed: the frontier" in Path("out/report.html").read_text(encoding="utf-8")
+    assert "median and range over seeds" in Path("out/report.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

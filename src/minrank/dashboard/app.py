@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import math
 import threading
 from pathlib import Path
 from typing import Any, get_args
@@ -19,7 +20,7 @@ from minrank.errors import MinrankError, check_among
 from minrank.render import vega
 from minrank.render.export import FigureFormat, TableFormat, export_figure, export_table
 from minrank.render.page import templates
-from minrank.render.view import Spacing, View, for_paper, for_screen
+from minrank.render.view import COLUMN_POINTS, Spacing, View, for_paper, for_screen
 
 _TYPES = {
     "pdf": "application/pdf",
@@ -30,7 +31,7 @@ _TYPES = {
 }
 # Vega compiles expressions, and stored reports hold their scripts inline. Nothing may load from elsewhere.
 _POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; frame-ancestors 'none'"
-_MOST_ROWS = 200
+_MOST_ROWS, _WIDEST = 200, 4000
 
 # Altair keeps global state while it builds a chart, and a page asks for several at once.
 _drawing = threading.Lock()
@@ -136,7 +137,12 @@ def _view() -> View:
     spacing: Any = request.args.get("scale")
     if spacing:
         check_among("scale", spacing, get_args(Spacing))
-    return View(spacing, request.args.getlist("hide"))
+    zoom = {name: request.args.getlist(name, type=float) for name in "xy" if name in request.args}
+    for name, ends in zoom.items():
+        if len({*ends}) != 2 or not all(map(math.isfinite, ends)):
+            raise MinrankError(f"{name} takes the two ends of its axis: {name}=1&{name}=8.")
+    width = max(COLUMN_POINTS, request.args.get("width", View.width, type=int))
+    return View(spacing, request.args.getlist("hide"), zoom, min(width, _WIDEST))
 
 
 def _known(query: dict[str, list[str]]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The list of results and the list of runs, filtered and sorted as a page's address asks."""
 
+import math
 import operator
 import re
 from collections import Counter, defaultdict
@@ -20,7 +21,11 @@ _MOST_TELLING_COLUMNS, _MOST_VALUES = 3, 4
 
 Item = TypeVar("Item")
 
-_TERM = re.compile(r'([\w.]+)\s*(<=|>=|!=|==|=|<|>)\s*("[^"]*"|\S*)|("[^"]*"|\S+)')
+_SIGN = "<=|>=|!=|==|=|<|>"
+# A value goes on past a comma and spaces, unless another condition begins there.
+_VALUES = rf"(?:[^\s,]|\s*,\s*(?![\w.]+\s*(?:{_SIGN}))(?=[^\s,]))*"
+_TERM = re.compile(rf'([\w.]+)\s*({_SIGN})\s*("[^"]*"|{_VALUES})|("[^"]*"|[^\s,]\S*)')
+_DATE = re.compile(r"\d{4}(-\d\d(-\d\d([ T]\d\d(:\d\d){0,2})?)?)?")
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
@@ -82,7 +87,8 @@ def list_entries(entries: Sequence[FolderEntry], asked: Asked) -> Selection[Fold
             entry.kind,
             entry.state,
             listing.runs,
-            _ManyValues(listing.trained_ranks),
+            # What nothing solves needs more than any rank that was tried.
+            _ManyValues([*listing.trained_ranks, *[math.inf] * listing.some_unsolved]),
         )
         cells = dict(
             zip(_ENTRY_COLUMNS, (*own, verdict, entry.created, entry.command), strict=True)
@@ -101,13 +107,13 @@ def list_runs(results: Mapping[str, Results], asked: Asked) -> Selection[FolderR
         for listed in own.runs():
             key, cells = listed.run.run_id, listed.cells
             if len(results) > 1:
-                key, cells = f"{name}/{key}", cells | {"sweep": name}
+                key, cells = f"{name}/{key}", cells | {"folder": name}
             text = " ".join(map(cell, cells.values())) if asked.filter else ""
             rows.append(_ListRow(key, text, cells, [listed.record], FolderRun(name, listed)))
     filled = {key for row in rows for key, value in row.cells.items() if value is not None}
     columns = [key for key in _keys(row.cells for row in rows) if key in filled]
     if len(results) > 1 and rows:
-        columns.insert(1, columns.pop(columns.index("sweep")))
+        columns.insert(1, columns.pop(columns.index("folder")))
     return _listed(rows, columns, asked, columns)
 
 
@@ -131,11 +137,14 @@ def _listed(
         rows = _ordered(rows, asked.sort, _ListRow.value)
     try:
         wanted = Filter(asked.filter, keys, [row.text for row in rows])
-        listed.matching = [
+        matching = [
             row
             for row in rows
             if wanted.matches(row.text, (record | row.cells for record in row.records))
         ]
+        for condition in wanted.conditions:
+            condition.require_numbers(rows)
+        listed.matching = matching
         added = asked.columns.replace(",", " ").split()
         for key in added + [condition.key for condition in wanted.conditions]:
             if key not in keys:
@@ -181,11 +190,23 @@ class _Condition:
         if self.key not in record:
             return False
         values = list(map(_plain, _values(record[self.key])))
+        if self.key == "started":
+            # A date stands for its whole year, month or day.
+            values = [str(values[0])[: len(str(date))] for date in self.wanted]
         if ordering := _ORDERINGS.get(self.sign):
             return any(
                 type(v) is type(self.wanted[0]) and ordering(v, self.wanted[0]) for v in values
             )
         return any((value in self.wanted) != (self.sign == "!=") for value in values)
+
+    def require_numbers(self, rows: Sequence[_ListRow[Any]]) -> None:
+        """Text is neither over nor under a number, and no rows would pass for an answer."""
+        if self.sign in _ORDERINGS and self.key != "started":
+            values = [v for row in rows for v in _values(row.value(self.key)) if v is not None]
+            if values and all(isinstance(_plain(value), str) for value in values):
+                raise MinrankError(
+                    f"{self.key} holds text, so it takes = or !=, and not {self.sign}."
+                )
 
 
 class Filter:
@@ -242,10 +263,13 @@ def distinct(values: Iterable[Any]) -> tuple[Any, ...]:
 def _condition(key: str, sign: str, value: str) -> _Condition:
     if not value:
         raise MinrankError(f"{key}{sign} needs a value.")
-    choices = [value.strip('"')] if value[0] in '"[' else value.split(",")
+    choices = [value.strip('"')] if value[0] in '"[' else re.split(r"\s*,\s*", value)
     wanted = list(map(_plain, choices))
-    is_date = re.match(r"\d{4}-\d\d", value)
-    if sign in _ORDERINGS and (len(wanted) > 1 or (isinstance(wanted[0], str) and not is_date)):
+    if key == "started":
+        if not all(map(_DATE.fullmatch, choices)) or (sign in _ORDERINGS and choices[1:]):
+            raise MinrankError(f"started{sign} needs a date, such as 2025, 2025-03 or 2025-03-14.")
+        wanted = [date.replace("T", " ") for date in choices]
+    elif sign in _ORDERINGS and (len(wanted) > 1 or isinstance(wanted[0], str)):
         raise MinrankError(f"{key}{sign} needs one number, and {value} is not one.")
     return _Condition(key, sign, wanted)
 

@@ -100,8 +100,16 @@ class Pages:
         if not names:
             raise MinrankError("Tick the sweeps to compare, or open one, in the list of results.")
         self._watcher, self._asked = watcher, asked
-        self._name = names[0]
-        self._all = {name: directory.results(name) for name in names}
+        self._all: dict[str, Results] = {}
+        self._unread: list[MinrankError] = []
+        for name in names:
+            try:
+                self._all[name] = directory.results(name)
+            except MinrankError as error:
+                self._unread.append(error)
+        if not self._all:
+            raise self._unread[0]
+        self._name = next(iter(self._all))
 
     def results(self) -> Shown:
         found = self._narrowed(self._name)
@@ -159,7 +167,7 @@ class Pages:
         values = {
             "title": "Comparison",
             "subtitle": subject([row.records[0] for row in self._runs.rows]),
-            "warnings": comparison.warnings(),
+            "warnings": [*map(str, self._unread), *comparison.warnings()],
             "runs": self._runs,
         }
         exhibits = charts, tables | {"runs": runs_table(self._runs)}
@@ -171,7 +179,7 @@ class Pages:
             raise MinrankError("Tick the runs to overlay first.")
         overlay = _Overlay([(row.item.folder, row.item.listed.run) for row in rows])
         differences = [
-            {"run_id": row.cells["run_id"], "sweep": row.cells.get("sweep")}
+            {"run_id": row.cells["run_id"], "folder": row.cells.get("folder")}
             | own
             | {key: row.cells.get(key) for key in ("status", "solved", "steps", metric)}
             for row, own in zip(rows, overlay.differences, strict=True)
@@ -201,12 +209,17 @@ class Pages:
         runs = [own.run.settings for own in self._all[self._name].runs()]
         swept = {}
         for key in self._runs.columns:
-            values = list(map(show, distinct(run[key] for run in runs if key in run)))
-            if len(values) > _MOST_SWEPT:
-                values[_MOST_SWEPT - 2 : -1] = ["…"]
+            values = distinct(run[key] for run in runs if key in run)
             if len(values) > 1 and key not in ("model", "task", "trainer.start_from"):
-                swept[key] = ",".join(values)
+                swept[key] = _listed(values)
         return describe(swept)
+
+
+def _listed(values: Sequence[Any]) -> str:
+    shown = list(map(show, distinct(values)))
+    if len(shown) > _MOST_SWEPT:
+        shown[_MOST_SWEPT - 2 : -1] = ["…"]
+    return ",".join(shown)
 
 
 class _SideBySide:
@@ -216,10 +229,21 @@ class _SideBySide:
         self._results = folders
         self._states = {name: results.state() for name, results in folders.items()}
         found = [(name, *pair) for name, results in folders.items() for pair in results.verdicts()]
-        labels = Labels([settings for _, _, settings in found], ["trainer.start_from"])
+        labels = Labels([runs[0] for _, _, runs in found], ["trainer.start_from"])
+        named = [labels.group(runs[0]) | verdict.settings for _, verdict, runs in found]
+        # Seeds and ranks vary within a verdict, so they name only those that nothing else does.
+        for key in ("seed", "rank"):
+            values = [_listed([run[key] for run in runs]) for _, _, runs in found]
+            alike = defaultdict(set)
+            for settings, value in zip(named, values, strict=True):
+                alike[describe(settings)].add(value)
+            named = [
+                settings | {key: value} if len(alike[describe(settings)]) > 1 else settings
+                for settings, value in zip(named, values, strict=True)
+            ]
         self._verdicts = [
-            (name, verdict, describe(labels.group(settings) | verdict.settings))
-            for name, verdict, settings in found
+            (name, verdict, describe(settings))
+            for (name, verdict, _), settings in zip(found, named, strict=True)
         ]
 
     def warnings(self) -> list[str]:
@@ -245,12 +269,12 @@ class _SideBySide:
         rows = []
         for name, verdict, differences in self._verdicts:
             (answer,) = answers([verdict], is_final=not self._is_unfinished(name))
-            about = {"sweep": name, "state": self._states[name], "setting": None}
+            about = {"folder": name, "state": self._states[name], "setting": None}
             rows.append(
                 about | {"target": verdict.target} | answer | {"setting": differences or None}
             )
         silent = self._results.keys() - {name for name, _, _ in self._verdicts}
-        rows += [{"sweep": name, "state": self._states[name]} for name in sorted(silent)]
+        rows += [{"folder": name, "state": self._states[name]} for name in sorted(silent)]
         return charts, {"comparison": as_table(rows)}
 
     def _is_unfinished(self, name: str) -> bool:

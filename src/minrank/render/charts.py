@@ -15,6 +15,20 @@ Charts = dict[str, Callable[[], Spec]]
 """Each is drawn only when it is asked for."""
 
 TARGET, PROVED, PLAIN = "#c0392b", "#2e7d32", "#4c78a8"
+FRONTIER = "frontier"
+"""The one guide that is a band, and not a dashed line."""
+BARS_LEGEND = {
+    "field": "bars",
+    "type": "nominal",
+    "title": None,
+    "scale": {"range": [1]},
+    "legend": {
+        "orient": "bottom",
+        "symbolType": "M-.5,-1H.5M0,-1V1M-.5,1H.5",
+        "symbolStrokeColor": "#5b6675",
+    },
+}
+"""An opacity that changes nothing, and lists the text of the field `bars`."""
 
 _WIDTH, _HEIGHT = 420, 250
 _MOST_NAMED_TICKS = 16
@@ -121,7 +135,20 @@ def guide(rows: Sequence[dict[str, Any]], name: str, colour: str) -> alt.Chart:
     """Start a layer of lines that are no results, such as a target. `finish` lists it in a legend."""
     named = alt.InlineData([row | {"guide": name, "guide_colour": colour} for row in rows])
     stroke = alt.Stroke("guide:N", title=None)
-    return alt.Chart(named).encode(stroke=stroke.legend(symbolType="stroke", symbolDash=[4, 2]))
+    is_band = f"datum.value == '{FRONTIER}'"
+    symbol: dict[str, Any] = {
+        "symbolDash": alt.expr(f"{is_band} ? [1, 0] : [4, 2]"),
+        "symbolStrokeWidth": alt.expr(f"{is_band} ? 6 : 1.5"),
+    }
+    return alt.Chart(named).encode(stroke=stroke.legend(symbolType="stroke", **symbol))
+
+
+def bars(base: alt.Chart, points: Sequence[Mapping[str, Any]], meaning: str) -> list[alt.Chart]:
+    """Draw each point's `low` to `high`. A figure has no subtitle, so a legend says what they are."""
+    if all(point["low"] == point["high"] for point in points):
+        return []
+    rules = base.transform_calculate(bars=repr(meaning)).mark_rule()
+    return [rules.encode(y="low:Q", y2="high:Q", opacity=BARS_LEGEND)]
 
 
 def _colour_guides(spec: Spec) -> None:

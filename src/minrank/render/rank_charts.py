@@ -8,10 +8,12 @@ from typing import Any
 import altair as alt
 
 from minrank.render.charts import (
+    FRONTIER,
     PLAIN,
     PROVED,
     TARGET,
     axis_title,
+    bars,
     colours,
     dashes,
     finish,
@@ -20,7 +22,8 @@ from minrank.render.charts import (
     target_lines,
     value_axis,
 )
-from minrank.render.view import Spec, spacing_for
+from minrank.render.tables import plotted
+from minrank.render.view import Spec, digits_for, spacing_for
 from minrank.verdicts.comparison import Frontier
 from minrank.verdicts.labels import describe
 from minrank.verdicts.verdict import Verdict
@@ -34,6 +37,9 @@ _SHAPES = {
     "undecided": "square",
     "too small": _CROSS,
 }
+_VALUE = alt.Tooltip("median:Q", title="value", format=".4~g")
+_MODEL_SHAPES = ["circle", "cross", "triangle-up", "square", "diamond", "triangle-down"]
+_RANGE = "median and range over seeds"
 _UNSOLVED = "not solved: above the largest rank tried"
 
 _EDGE_COLOURS = {"smallest that is enough": TARGET, "proved lower bound": PROVED}
@@ -62,7 +68,7 @@ def rank_curve(verdicts: Sequence[Verdict], names: Sequence[str] = ()) -> Spec:
         {
             "setting": name,
             "rank": row.rank,
-            "median": row.estimate if row.state else row.median,
+            "median": plotted(row),
             "low": row.lower if row.state else row.low,
             "high": row.upper if row.state else row.high,
             "solved": f"{row.solved} of {row.runs}",
@@ -89,20 +95,17 @@ def rank_curve(verdicts: Sequence[Verdict], names: Sequence[str] = ()) -> Spec:
     shape = alt.Shape("outcome:N", title=None).legend(
         symbolFillColor="#5b6675", symbolStrokeWidth=0
     )
+    meanings = ("one-sided 95% limits" if v.has_intervals else _RANGE for v in verdicts)
+    subtitle = ", or ".join(dict.fromkeys(meanings))
     layers = [
         base.mark_line().encode(y=y),
-        base.mark_rule().encode(y="low:Q", y2="high:Q"),
+        *bars(base, points, subtitle.replace("median and ", "")),
         base.mark_point(size=70, filled=True, opacity=1).encode(
             y=y,
             shape=shape.scale(domain=outcomes, range=[_SHAPES[outcome] for outcome in outcomes]),
-            tooltip=["setting:N", "rank:Q", alt.Tooltip("median:Q", format=".3~g"), "solved:N"],
+            tooltip=["setting:N", "rank:Q", _VALUE, "solved:N"],
         ),
     ]
-    bars = (
-        "one-sided 95% limits" if v.has_intervals else "median and range over seeds"
-        for v in verdicts
-    )
-    subtitle = ", or ".join(dict.fromkeys(bars))
     if len(set(targets.values())) > 1:
         own = alt.InlineData([{"setting": name, "target": t} for name, t in targets.items()])
         layers.append(
@@ -147,7 +150,7 @@ def needed_curve(verdicts: Sequence[Verdict], key: str) -> Spec:
     tooltip = ["series:N", "x:N", "y:N"]
     layers = [
         known.mark_line().encode(strokeDash=dashes("series", names)),
-        known.mark_rule().encode(y2="low:Q"),
+        *bars(known, points, "the plausible range"),
         known.mark_point(filled=True, size=50, opacity=1).encode(tooltip=tooltip),
     ]
     if room:
@@ -174,7 +177,9 @@ def _needed(verdict: Verdict) -> dict[str, dict[str, Any]]:
         "predicted": verdict.predicted_rank,
     }
     points: dict[str, dict[str, Any]] = {
-        how: {"y": rank, "low": rank, "unsolved": ""} for how, rank in ranks.items() if rank
+        how: {"y": rank, "low": rank, "high": rank, "unsolved": ""}
+        for how, rank in ranks.items()
+        if rank
     }
     if verdict.smallest_solving_rank and verdict.plausible_ranks:
         points["trained"]["low"] = verdict.plausible_ranks[0]
@@ -193,21 +198,25 @@ def heat_map(verdicts: Sequence[Verdict], key: str, subtitle: str) -> Spec:
         {
             key: v.settings[key],
             "rank": row.rank,
-            "median": row.median,
+            "median": plotted(row),
             "solved": f"{row.solved}/{row.runs}",
         }
         for v in verdicts
         for row in v.ranks
         if row.ok
     ]
-    edges = [
-        {key: v.settings[key], "rank": rank, "line": line}
-        for v in verdicts
-        for line, rank in zip(
-            _EDGE_COLOURS, (v.smallest_solving_rank, v.proven_lower_bound), strict=True
-        )
-        if rank
-    ]
+    # A line ends at each size that has no point of it, and a new `stretch` begins.
+    ordered = sorted(verdicts, key=lambda verdict: verdict.settings[key])
+    edges: list[dict[str, Any]] = []
+    for line, found in zip(
+        _EDGE_COLOURS, ("smallest_solving_rank", "proven_lower_bound"), strict=True
+    ):
+        marked = [getattr(verdict, found) for verdict in ordered]
+        edges += [
+            {key: v.settings[key], "rank": rank, "line": line, "stretch": marked[:at].count(None)}
+            for at, (v, rank) in enumerate(zip(ordered, marked, strict=True))
+            if rank
+        ]
     ranks = sorted({point["rank"] for point in cells + edges}, reverse=True)
     sizes = sorted({verdict.settings[key] for verdict in verdicts})
     trained = {(cell[key], cell["rank"]) for cell in cells}
@@ -215,15 +224,17 @@ def heat_map(verdicts: Sequence[Verdict], key: str, subtitle: str) -> Spec:
     x = alt.X(f"{key}:O", title=axis_title(key)).axis(labelAngle=0, labelOverlap=True)
     y = alt.Y("rank:O", title=size_name(verdicts[0].size_key))
     y = y.scale(domain=ranks).axis(labelOverlap=True)
-    shade = alt.Color("median:Q", title=f"median {metric_name(verdicts[0].metric)}")
+    values = [cell["median"] for cell in cells]
+    statistic = "" if any(verdict.has_intervals for verdict in verdicts) else "median "
+    shade = alt.Color("median:Q", title=statistic + metric_name(verdicts[0].metric))
     # The best results are the darkest, so that they cannot pass for empty cells.
-    shade = shade.legend(format=".2~g", gradientThickness=10).scale(
-        type=spacing_for([cell["median"] for cell in cells]),
+    shade = shade.legend(gradientThickness=10, **_shade_labels(values)).scale(
+        type=spacing_for(values),
         range=["#eaf2fb", "#5ba3d6"],
         reverse=not verdicts[0].maximize,
     )
     grid = alt.Chart(alt.NamedData("points")).encode(x=x, y=y)
-    tooltip = [alt.Tooltip("median:Q", format=".3~g"), "solved:N"]
+    tooltip = [_VALUE, "solved:N"]
     layers = [grid.mark_rect(stroke="white").encode(color=shade, tooltip=tooltip)]
     if gaps:
         cross = alt.Shape("gap:N", title=None).scale(range=["M-1,-1L1,1M-1,1L1,-1"])
@@ -247,7 +258,7 @@ def heat_map(verdicts: Sequence[Verdict], key: str, subtitle: str) -> Spec:
         layers.append(
             alt.Chart(alt.InlineData(edges))
             .mark_line(interpolate="step", strokeWidth=1.2)
-            .encode(x=x, y=y.bandPosition(1), stroke=stroke)
+            .encode(x=x, y=y.bandPosition(1), stroke=stroke, detail="stretch:N")
         )
     if len(sizes) <= _MOST_COUNTED_COLUMNS and len(ranks) <= _MOST_COUNTED_ROWS:
         size = alt.expr("min(11, 0.5 * bandwidth('x'))")
@@ -255,6 +266,12 @@ def heat_map(verdicts: Sequence[Verdict], key: str, subtitle: str) -> Spec:
         subtitle = f"seeds solved in each cell {subtitle}".strip()
     height = min(_TALLEST, _ROW_HEIGHT * len(ranks))
     return finish(layers, f"Rank against {key}", subtitle, cells) | {"height": height}
+
+
+def _shade_labels(values: Sequence[float]) -> dict[str, Any]:
+    """Label the ends of a narrow range, with as many digits as tell them apart."""
+    digits, ends = digits_for(values), sorted({min(values, default=0), max(values, default=0)})
+    return {"format": f".{digits}~g"} | ({"values": ends} if digits > 3 or not ends[1:] else {})
 
 
 def frontier_chart(frontier: Frontier) -> Spec:
@@ -280,16 +297,19 @@ def frontier_chart(frontier: Frontier) -> Spec:
     y = value_axis("median", metric, values, spread=math.inf if verdict.maximize else 10)
     base = alt.Chart(alt.NamedData("points")).encode(x=x)
     models = base.encode(color=colours("model", names) if any(names) else alt.value(PLAIN))
-    best = base.transform_filter("datum.frontier").encode(y=y)
+    # Hollow marks of different shapes all show where models tie.
+    dots = models.mark_point(size=60, filled=False, opacity=1, strokeWidth=1.5)
+    if any(names):
+        dots = dots.encode(
+            shape=alt.Shape("model:N", title=None).scale(domain=names, range=_MODEL_SHAPES)
+        )
+    best = guide([point for point in points if point["frontier"]], FRONTIER, "#bbb")
     layers = [
-        best.mark_line(color="#bbb", strokeWidth=6, opacity=0.6, interpolate="step-after"),
+        best.mark_line(strokeWidth=6, opacity=0.6, interpolate="step-after").encode(x=x, y=y),
+        best.mark_point(size=260, strokeWidth=4, opacity=0.6).encode(x=x, y=y),
         models.mark_line(strokeWidth=1.5).encode(y=y),
-        models.mark_rule().encode(y="low:Q", y2="high:Q"),
-        best.mark_point(size=170, color="black", strokeWidth=1),
-        models.mark_point(size=55, filled=True, opacity=1).encode(
-            y=y, tooltip=["model:N", "rank:Q", "size:Q", alt.Tooltip("median:Q", format=".3~g")]
-        ),
+        *bars(models, points, _RANGE.removeprefix("median and ")),
+        dots.encode(y=y, tooltip=["model:N", "rank:Q", "size:Q", _VALUE]),
         *target_lines(targets, verdict.relative),
     ]
-    subtitle = "median and range over seeds; ringed: the frontier"
-    return finish(layers, f"{metric.capitalize()} against {noun}", subtitle, points)
+    return finish(layers, f"{metric.capitalize()} against {noun}", _RANGE, points)

@@ -159,8 +159,8 @@ class Results:
         """Return the answer, for the top of the page."""
         return [Line("", self.summary().get("sentence", "It has not finished."))]
 
-    def verdicts(self) -> list[tuple[Verdict, Settings]]:
-        """Return each with the settings of the runs behind it."""
+    def verdicts(self) -> list[tuple[Verdict, list[Settings]]]:
+        """Return each with the settings of the runs behind it, the first as the user gave them."""
         return []
 
     def exhibits(self) -> Exhibits:

@@ -2,9 +2,11 @@
 
 import json
 import math
+import re
 import textwrap
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Literal
 
 Spec = dict[str, Any]
@@ -15,6 +17,18 @@ COLUMN_POINTS = 234
 _PAPER_HEIGHT, _TALLEST_MAP = 135, 330
 _LETTERS_ON_SCREEN, _LETTERS_ON_PAPER = 66, 42
 _SYMBOL_LETTERS = 6
+_PIXELS_A_LETTER, _BESIDE_THE_PLOT = 6.4, 50
+_LEGEND_ROW, _FEW_LEGEND_ROWS, _OTHER_LEGEND_ROWS = 11, 7, 4
+_DASHES = [
+    [1, 0],
+    [6, 2],
+    [1.5, 1.5],
+    [6, 2, 1.5, 2],
+    [3, 3],
+    [10, 2],
+    [1.5, 4],
+    [6, 2, 1, 1, 1, 2],
+]
 _ZOOM = {
     "name": "zoom",
     # A plain wheel is left to scroll the page. A pinch counts as Ctrl.
@@ -34,6 +48,10 @@ class View:
     """Of the y axis. None leaves it as drawn."""
     hidden: Collection[str] = ()
     """Curves, by their names in the legend."""
+    zoom: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """The ends of the `x` and the `y` axis."""
+    width: int = 430
+    """On a screen, in pixels."""
 
 
 def for_screen(chart: Spec, view: View) -> Spec:
@@ -53,7 +71,8 @@ def for_screen(chart: Spec, view: View) -> Spec:
         next(raw)["params"] = [_ZOOM]
         is_linear = axes[0]["scale"].get("type", "linear") == "linear"
         spec["usermeta"]["spacing"] = "linear" if is_linear else "log"
-    wrap_text(spec)
+    _fit_ticks(spec, view.width, font_size=10)
+    wrap_text(spec, max(_LETTERS_ON_PAPER, int(view.width / _PIXELS_A_LETTER)))
     return spec
 
 
@@ -81,18 +100,75 @@ def for_paper(chart: Spec, view: View) -> Spec:
     for colour in _curves(spec):
         shown = [name for name in colour["scale"]["domain"] if str(name) not in view.hidden]
         colour.setdefault("legend", {})["values"] = shown
-    wrap_text(spec, _LETTERS_ON_PAPER)
-    return spec
+    _dash_curves(spec)
+    _fit_ticks(spec, COLUMN_POINTS, font_size=8)
+    rows = wrap_text(spec, _LETTERS_ON_PAPER)
+    if rows > _FEW_LEGEND_ROWS:
+        rows = wrap_text(spec, _LETTERS_ON_PAPER, _values_alone(spec))
+    return spec | {"height": max(spec["height"], _LEGEND_ROW * (rows + _OTHER_LEGEND_ROWS))}
 
 
-def wrap_text(spec: Spec, letters: int = _LETTERS_ON_SCREEN) -> None:
-    """Put the legends under the chart, and break long lines, so that no name is truncated."""
+def _dash_curves(spec: Spec) -> None:
+    """Printed in grey, curves differ only by their dashes, and the legend must show those."""
+    named = [colour for colour in _curves(spec) if colour["type"] == "nominal"]
+    shaped = {shape.get("field") for shape in _channels(spec, "shape")}
+    for layer in spec.get("layer", []):
+        mark, encoding = layer["mark"], layer.get("encoding", {})
+        is_line = (mark["type"] if isinstance(mark, dict) else mark) == "line"
+        if is_line and (colour := encoding.get("color")) in named:
+            scale = {"domain": colour["scale"]["domain"], "range": _DASHES}
+            encoding["strokeDash"] = {"field": colour["field"], "type": "nominal", "scale": scale}
+            encoding["strokeDash"] |= {"title": colour["title"]} if "title" in colour else {}
+            for own in (own for own in named if own["field"] not in shaped):
+                own["legend"].update(symbolType="stroke", symbolSize=300, clipHeight=8)
+
+
+def _values_alone(spec: Spec) -> dict[str, str]:
+    """Where every curve is named by the same keys, name those once, in the legend's title."""
+    curves = _curves(spec)
+    names = [str(name) for colour in curves[:1] for name in colour["scale"]["domain"]]
+    keys = {tuple(re.findall(r"([\w.]+)=", name)) for name in names}
+    if len(keys) != 1 or not (title := ", ".join(keys.pop())):
+        return {}
+    for channel in _channels(spec, "color", "shape", "strokeDash"):
+        if channel.get("field") == curves[0]["field"]:
+            channel["title"] = textwrap.wrap(title, _LETTERS_ON_PAPER)
+    return {name: re.sub(r" ?[\w.]+=", ", ", name).removeprefix(", ") for name in names}
+
+
+def _fit_ticks(spec: Spec, width: int, font_size: int) -> None:
+    """Give every size its label: upright if they would touch, and else use round ticks."""
+    room = width - _BESIDE_THE_PLOT - 2 * _PADDING
+    for x in _channels(spec, "x"):
+        axis, scale = x.get("axis") or {}, x.get("scale", {})
+        if axis.get("labelOverlap") != "greedy" or len(sizes := axis.get("values", [])) < 2:
+            continue
+        places = [math.log(size) if scale["type"] == "log" else size for size in sizes]
+        gaps = [room * (b - a) / (places[-1] - places[0]) for a, b in pairwise(places)]
+        halves = [0.3 * font_size * len(f"{size:,.7g}") + 1 for size in sizes]
+        if all(gap >= a + b for gap, (a, b) in zip(gaps, pairwise(halves), strict=True)):
+            axis.update(labelOverlap=False, labelFlush=False)
+        elif min(gaps) >= 0.9 * font_size:
+            axis.update(labelOverlap=False, labelFlush=False, labelAngle=-90)
+        else:
+            del axis["values"]
+            axis.update(ticks_for(sizes, scale["type"]))
+
+
+def wrap_text(
+    spec: Spec, letters: int = _LETTERS_ON_SCREEN, shorter: Mapping[str, str] = {}
+) -> int:
+    """Put the legends under the chart, and break long lines, so that no name is truncated.
+
+    Return how many rows the legends take, with these `shorter` names.
+    """
     if subtitle := spec.get("title", {}).get("subtitle"):
         spec["title"]["subtitle"] = [
             part for line in subtitle for part in textwrap.wrap(line, letters)
         ]
     spec.setdefault("config", {}).setdefault("legend", {}).update(labelLimit=0, titleLimit=0)
     long_names: dict[str, list[str]] = {}
+    heights: dict[str, int] = {}
     for channel in _channels(spec, "color", "shape", "stroke"):
         if "field" not in channel or channel.get("legend", {}) is None:
             continue
@@ -103,14 +179,18 @@ def wrap_text(spec: Spec, letters: int = _LETTERS_ON_SCREEN) -> None:
         field = channel["field"]
         listed = [row[field] for rows in _datasets(spec) for row in rows if field in row]
         names = set(map(str, channel.get("scale", {}).get("domain", listed)))
-        longest = max(map(len, names), default=0)
-        legend["columns"] = max(1, (letters + _SYMBOL_LETTERS) // (longest + _SYMBOL_LETTERS))
-        long_names |= {n: textwrap.wrap(n, letters) for n in sorted(names) if len(n) > letters}
+        lines = {name: textwrap.wrap(shorter.get(name, name), letters) for name in sorted(names)}
+        longest = max((len(shorter.get(name, name)) for name in names), default=0)
+        symbol = _SYMBOL_LETTERS + 3 * ("clipHeight" in legend)
+        legend["columns"] = max(1, (letters + _SYMBOL_LETTERS) // (longest + symbol))
+        long_names |= {name: own for name, own in lines.items() if own[1:] or name in shorter}
+        heights[field] = math.ceil(sum(map(len, lines.values())) / legend["columns"])
         # Names are users' text, so they reach the expression only as data.
         legend["labelExpr"] = "long_lines[indexof(long_names, datum.value)] || datum.label"
     wrapped = {"long_names": list(long_names), "long_lines": list(long_names.values())}
     spec["params"] = [param for param in spec.get("params", []) if param["name"] not in wrapped]
     spec["params"] += [{"name": name, "value": value} for name, value in wrapped.items()]
+    return sum(heights.values())
 
 
 def _fit(spec: Spec, width: int | str) -> None:
@@ -135,7 +215,28 @@ def _applied(chart: Spec, view: View) -> Spec:
         values = [value for value in cells if value is not None]
         for axis in _value_axes(spec):
             axis.update(scale=scale_for(values, view.spacing), axis=ticks_for(values, view.spacing))
+    if _value_axes(spec):
+        for name, ends in view.zoom.items():
+            _zoom(spec, name, ends)
     return spec
+
+
+def _zoom(spec: Spec, name: str, ends: Sequence[float]) -> None:
+    for channel in _channels(spec, name):
+        if channel.get("type") != "quantitative":
+            continue
+        scale, axis = channel.setdefault("scale", {}), channel.get("axis") or {}
+        if scale.get("type") == "log" and min(ends) <= 0:
+            return
+        scale.update(domain=sorted(ends), padding=0, nice=False, zero=False)
+        inside = [tick for tick in axis.pop("values", []) if min(ends) <= tick <= max(ends)]
+        if inside[1:]:
+            axis["values"] = inside
+        elif name == "y" and axis:
+            axis.update(ticks_for([float(end) for end in ends], "linear"))
+    for layer in spec["layer"]:
+        mark = layer["mark"]
+        layer["mark"] = (mark if isinstance(mark, dict) else {"type": mark}) | {"clip": True}
 
 
 def _channels(spec: Spec, *names: str) -> Iterator[dict[str, Any]]:
@@ -176,7 +277,7 @@ def scale_for(values: Sequence[float], spacing: Spacing) -> dict[str, Any]:
     scale = {"type": spacing, "nice": False, "padding": _PADDING}
     if spacing == "linear":
         # Values that differ only by rounding must look equal.
-        return scale | {"zero": _digits(values) > _MOST_DIGITS}
+        return scale | {"zero": digits_for(values) > _MOST_DIGITS}
     if min(values, default=1) <= 0:
         # This one is linear near 0, so that no point is lost.
         return scale | {"type": "symlog", "constant": 10.0 ** _decades(values)[0]}
@@ -194,7 +295,7 @@ def ticks_for(values: Sequence[float], spacing: Spacing) -> dict[str, Any]:
         powers = [10.0**power for power in _decades(values)]
         return {"format": "~g", "values": [*(-p for p in powers), 0, *powers], "labelOverlap": True}
     if not all(isinstance(value, int) for value in values) or high > 2**53:
-        return {"format": f".{min(_digits(values), _MOST_DIGITS)}~g", "tickCount": _TICKS}
+        return {"format": f".{min(digits_for(values), _MOST_DIGITS)}~g", "tickCount": _TICKS}
     if high - low <= _TICKS:
         return {"format": ",d", "values": list(range(int(low), int(high) + 1))}
     if spacing == "linear":
@@ -204,10 +305,10 @@ def ticks_for(values: Sequence[float], spacing: Spacing) -> dict[str, Any]:
     return {"format": ",d", "values": [2**power for power in doublings[::stride]]}
 
 
-def _digits(values: Sequence[float]) -> int:
+def digits_for(values: Sequence[float]) -> int:
     """Return the significant digits that tell apart the ticks among these values.
 
-    >>> _digits([0.1, 0.9]), _digits([1.741, 1.748]), _digits([0.2, 0.2])
+    >>> digits_for([0.1, 0.9]), digits_for([1.741, 1.748]), digits_for([0.2, 0.2])
     (3, 4, 3)
     """
     low, high = min(values, default=0), max(values, default=0)

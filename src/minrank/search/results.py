@@ -150,7 +150,7 @@ class SearchResults(SweepResults):
 def _larger_budget(facts: SearchFacts) -> int:
     key, value = facts.spent_budget or (None, 0)
     allowed = int(value) if key == "find.max_runs" else 0
-    return max(SearchKeys.max_runs, 2 * allowed, 4 * len(facts.all_ids))
+    return max(SearchKeys.max_runs, 2 * allowed, 2 * (facts.runs_needed or 2 * len(facts.all_ids)))
 
 
 def _continuing(facts: SearchFacts, before: SearchFacts) -> SearchFacts:

@@ -161,6 +161,7 @@ class SearchState:
             compares=self.relative,
             tuned=self.tuned,
             rejected=self._rejected(),
+            runs_needed=self.study.spent([t for t in {*self._wanted} if t not in runs]),
         )
 
     def _rejected(self) -> list[int]:

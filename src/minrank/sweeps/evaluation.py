@@ -32,7 +32,9 @@ def confirm(folder: OutFolder, run_ids: Iterable[str]) -> None:
     for files in map(folder.run, run_ids):
         run = files.read_result()
         # The file alone may be from a command that was killed before the result could vouch for it.
-        if run is None or run.status != "ok" or files.scores.name in run.checksums:
+        if run is None or run.status != "ok":
+            continue
+        if files.scores.name in run.checksums and "test" in files.read_scores():
             continue
         spec = RunSettings.from_flat(run.settings)
         task = build_task(spec.task)
@@ -46,6 +48,18 @@ def confirm(folder: OutFolder, run_ids: Iterable[str]) -> None:
                 files.write_scores(
                     score(model, task, narrowed(fresh, model, task), _CPU, "test")[1]
                 )
+
+
+def score_held_out(folder: OutFolder, run_ids: Iterable[str]) -> None:
+    """Store each held-out sequence's score where a run has none, so that two models can be paired."""
+    for files in map(folder.run, run_ids):
+        run = files.read_result()
+        if run and run.status == "ok" and files.scores.name not in run.checksums:
+            task = build_task(RunSettings.from_flat(run.settings).task)
+            model = load_trained(files.checkpoint).model
+            held_out = splits_of(task, model, None).validation
+            with at_most_threads(1):
+                files.write_scores(score(model, task, held_out, _CPU, "validation")[1])
 
 
 def score_again(folder: OutFolder, specs: Iterable[RunSettings]) -> None:

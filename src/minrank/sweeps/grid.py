@@ -15,7 +15,7 @@ from minrank.config.run_settings import RunSettings
 from minrank.launch.plan import PlannedRun
 from minrank.models.user import UserModel
 from minrank.store.out import OutFolder, nearby
-from minrank.sweeps.evaluation import add_baselines, confirm, score_again
+from minrank.sweeps.evaluation import add_baselines, confirm, score_again, score_held_out
 from minrank.sweeps.execution import Request, executing, unfinished
 from minrank.sweeps.record import Sweep
 from minrank.sweeps.results import SweepResults
@@ -77,6 +77,8 @@ def run_grid(
         score_again(folder, [run.spec for run in asked])
         if request.comparison.tune:
             confirm(folder, run_ids)
+        if request.comparison.against:
+            score_held_out(folder, run_ids)
         time_answers(execution.results, asked)
         collected.append(sweep := execution.results.collect())
         if show and (launcher.waits or sweep.complete):

@@ -202,10 +202,10 @@ class SweepResults(Results):
     def _shown(self) -> SweepPage:
         return SweepPage(self.sweep)
 
-    def verdicts(self) -> list[tuple[Verdict, Settings]]:
+    def verdicts(self) -> list[tuple[Verdict, list[Settings]]]:
         # A search's later runs have budgets of their own, and its first run has the user's.
         return [
-            (own.verdict, min(own.runs, key=_order_in_search).settings)
+            (own.verdict, [run.settings for run in sorted(own.runs, key=_order_in_search)])
             for own in self._shown.sections
         ]
 

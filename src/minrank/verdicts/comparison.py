@@ -1,6 +1,7 @@
 """What a sweep was asked to compare, beyond its ranks: the keys `tune` and `against`."""
 
 import json
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -13,7 +14,8 @@ from minrank.errors import MinrankError, did_you_mean
 from minrank.store.run import Run
 from minrank.store.sharing import for_sharing
 from minrank.verdicts import statements as says
-from minrank.verdicts.evidence import Evidence
+from minrank.verdicts.evidence import Evidence, HeldOut
+from minrank.verdicts.intervals import difference_interval
 from minrank.verdicts.judge import judge
 from minrank.verdicts.labels import Labels, describe
 from minrank.verdicts.rules import frontier
@@ -55,7 +57,7 @@ class Design:
     low: float
     high: float
     on_frontier: bool
-    """Whether it did better than every design that is no larger, on the validation set."""
+    """Whether, on the validation set, it beat every smaller design and none of its own size beat it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,10 +130,10 @@ def _frontier(
             everything.value(run, "validation") for run in runs
         )
 
-    best_at: dict[int, tuple[Settings, list[Run]]] = {}
+    by_size: dict[int, list[tuple[Settings, list[Run]]]] = defaultdict(list)
     for settings, runs, _ in sorted(models, key=lambda model: loss(model[1])):
-        best_at.setdefault(everything.size(runs[0]), (settings, runs))
-    kept = {size: best_at[size] for size in frontier({s: loss(m[1]) for s, m in best_at.items()})}
+        by_size[everything.size(runs[0])].append((settings, runs))
+    kept = {s: by_size[s][0] for s in frontier({s: loss(m[0][1]) for s, m in by_size.items()})}
     designs = []
     for settings, runs, _ in models:
         size, values = everything.size(runs[0]), [everything.value(run) for run in runs]
@@ -142,18 +144,46 @@ def _frontier(
                 median=statistics.median(values),
                 low=min(values),
                 high=max(values),
-                on_frontier=size in kept and kept[size][0] is settings,
+                on_frontier=size in kept and loss(runs) == loss(kept[size][1]),
             )
         )
     # With no target, the largest design on the frontier is the best, and so the reference.
     on_frontier = replace(everything, runs=[run for _, runs in kept.values() for run in runs])
     verdict = judge(with_baselines(on_frontier), task)
     said = [] if len(kept) == 1 and verdict.relative else list(verdict.statements)
-    names = {size: describe(settings) for size, (settings, _) in kept.items()}
+    if max(by_size) > max(kept):  # Larger models were trained, and did no better.
+        levelled_off = says.LookElsewhere(because="levelled off")
+        said = [s for s in said if not isinstance(s, says.TryLarger | says.LookElsewhere)]
+        said += [levelled_off] * any(isinstance(s, says.Unsolved) for s in said)
+    names = {
+        size: " or ".join(describe(d.settings) for d in designs if d.on_frontier and d.size == size)
+        for size in kept
+    }
+    said += [_at_equal_size(everything, *by_size[size][:2]) for size in kept if by_size[size][1:]]
     said.append(says.OnFrontier(designs=names, answer=verdict.smallest_solving_rank))
     if differences := _differences(models):
         said.append(says.BuiltDifferently(values=differences))
     return Frontier(designs=sorted(designs, key=lambda d: d.size), verdict=verdict.saying(said))
+
+
+def _at_equal_size(
+    evidence: Evidence, best: tuple[Settings, list[Run]], other: tuple[Settings, list[Run]]
+) -> says.AtEqualSize:
+    """Compare the two best models of one size, seed by seed and sequence by sequence."""
+    part: HeldOut = "test" if evidence.has_test_set else "validation"
+    ours, theirs = ({r.seed: evidence.sample(r, part) for r in runs} for _, runs in (other, best))
+    found = difference_interval(ours, theirs).as_metric(evidence.sign)
+    # A tie must not be broken by the rounding of a sum.
+    difference, lower, upper = (round(x, 12) for x in (found.estimate, found.lower, found.upper))
+    is_bounded = math.isfinite(upper - lower)
+    return says.AtEqualSize(
+        size=evidence.size(best[1][0]),
+        best=describe(best[0]),
+        other=describe(other[0]),
+        difference=difference,
+        lower=lower if is_bounded else None,
+        upper=upper if is_bounded else None,
+    )
 
 
 def _differences(

@@ -58,6 +58,8 @@ class SearchFacts:
     """The value that tuning chose, for each key that it tried."""
     rejected: list[int] = field(default_factory=list)
     """The sizes under the largest that the model does not take."""
+    runs_needed: int = 0
+    """How many count against its budget by the end of its next round."""
 
     @property
     def spent_budget(self) -> tuple[str, float] | None:

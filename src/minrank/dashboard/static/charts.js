@@ -18,19 +18,32 @@ export function drawCharts() {
   }
 }
 
-// The scale and the hidden curves of a chart last as long as the browser's tab.
+// The scale, the zoom and the hidden curves of a chart last as long as the browser's tab.
 function storageKey(chart) {
   const {pathname, searchParams} = new URL(chart.dataset.src, location);
-  return [pathname, searchParams.getAll("in"), searchParams.get("run")].join();
+  return [pathname, ...["in", "run", "tick"].map((key) => searchParams.getAll(key).sort())].join(" ");
+}
+
+function metricOf(chart) {
+  return new URL(chart.dataset.src, location).searchParams.get("metric");
 }
 
 function choices(chart) {
-  return JSON.parse(sessionStorage.getItem(storageKey(chart))) ?? {scale: [], hide: []};
+  const {metric, ...chosen} = JSON.parse(sessionStorage.getItem(storageKey(chart))) ?? {};
+  // Another metric has other units.
+  return {scale: [], hide: [], ...chosen, ...(metric !== metricOf(chart) && {y: []})};
+}
+
+function remember(chart, change) {
+  const chosen = {...choices(chart), ...change, metric: metricOf(chart)};
+  sessionStorage.setItem(storageKey(chart), JSON.stringify(chosen));
+  for (const link of chart.parentElement.querySelectorAll(".downloads a")) link.href = asChosen(chart, link.href);
 }
 
 function choose(chart, change) {
-  sessionStorage.setItem(storageKey(chart), JSON.stringify({...choices(chart), ...change}));
-  draw(chart, true);
+  remember(chart, change);
+  drawn.get(chart).text = null;
+  draw(chart);
 }
 
 function asChosen(chart, link) {
@@ -42,16 +55,18 @@ function asChosen(chart, link) {
   return address;
 }
 
-async function draw(chart, anew = false) {
+async function draw(chart) {
   near.add(chart);
-  for (const link of chart.parentElement.querySelectorAll(".downloads a")) link.href = asChosen(chart, link.href);
+  remember(chart, {});
   const state = drawn.get(chart) ?? {requests: 0};
   drawn.set(chart, state);
-  const request = ++state.requests;
-  if (anew) state.text = state.isZoomed = null;
-  const response = await fetch(asChosen(chart, chart.dataset.src)).catch(() => null);
+  const request = ++state.requests, address = asChosen(chart, chart.dataset.src);
+  if (chart.clientWidth) address.searchParams.set("width", chart.clientWidth);
+  const response = await fetch(address).catch(() => null);
   const text = response?.ok && await response.text();
-  if (!text || request !== state.requests || text === state.text || state.isZoomed) return;
+  // One that is being dragged waits for the next refresh.
+  const isHeld = state.text && chart.matches(":active");
+  if (!text || request !== state.requests || text === state.text || isHeld) return;
   state.text = text;
   const spec = JSON.parse(text), controls = spec.usermeta;
   // While it is empty the page would jump.
@@ -61,10 +76,19 @@ async function draw(chart, anew = false) {
   state.embedded = await vegaEmbed(chart, spec, {renderer: "svg", actions: false});
   chart.style.minHeight = 0;
   if (controls.spacing) {
-    state.embedded.view.addSignalListener("zoom", (_, range) => state.isZoomed = Object.keys(range).length > 0);
+    const {view} = state.embedded;
+    view.addSignalListener("zoom", (_, ranges) => {
+      state.requests++;  // An answer that is on its way has the former zoom.
+      if (!Object.keys(ranges).length) return choose(chart, {x: [], y: []});
+      view.runAfter(() => remember(chart, {x: ends(view.scale("x")), y: ends(view.scale("y"))}));
+    });
   }
   addButtons(chart, controls.spacing);
   if (controls.curves.length > 1) enableLegend(chart, controls.curves, focused);
+}
+
+function ends(scale) {
+  return scale.invert ? scale.domain() : [];
 }
 
 function addButtons(chart, spacing) {
@@ -72,10 +96,10 @@ function addButtons(chart, spacing) {
   if (!spacing) return holder.replaceChildren();
   const other = spacing === "log" ? "linear" : "log";
   const buttons = [
-    [`${other} scale`, `Use a ${other} scale`, () => choose(chart, {scale: [other]})],
+    [`${other} scale`, `Use a ${other} scale`, () => choose(chart, {scale: [other], y: []})],
     ["+", "Zoom in (or Ctrl and the wheel; drag to move)", () => zoom(chart, -ZOOM_STEP)],
     ["−", "Zoom out", () => zoom(chart, ZOOM_STEP)],
-    ["fit", "Undo the zoom", () => draw(chart, true)],
+    ["fit", "Undo the zoom", () => choose(chart, {x: [], y: []})],
   ];
   for (const [index, [textContent, title, onclick]] of buttons.entries()) {
     const button = holder.children[index] ?? holder.appendChild(document.createElement("button"));

@@ -39,7 +39,10 @@ function ask(key, values, delay = 0) {
 }
 
 function ticked() {
-  return new URLSearchParams(location.search).getAll("tick");
+  const keys = new URLSearchParams(location.search).getAll("tick");
+  // The list of results has a row for each ticked folder, unless that has been deleted.
+  const listed = [...document.querySelectorAll("#entries input")].map((box) => box.value);
+  return document.getElementById("entries") ? keys.filter((key) => listed.includes(key)) : keys;
 }
 
 addEventListener("input", ({target}) => {
