@@ -53,6 +53,7 @@ nav:
       - how-to/extending.md
       - how-to/language-models.md
       - how-to/shrink.md
+      - how-to/shrink-any-model.md
       - how-to/audit.md
       - Watching and exporting: how-to/dashboard.md
       - Running on a cluster: how-to/cluster.md

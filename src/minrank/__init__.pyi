@@ -31,6 +31,7 @@ from .prediction.api import predict as predict
 from .search.api import find as find
 from .shrink.api import shrink_model as shrink_model
 from .shrink.layers import load_pretrained as load_pretrained
+from .shrink.modules.job import export_shrunk as export_shrunk
 from .signature import Bound as Bound
 from .signature import Signature as Signature
 from .signature import Traits as Traits

@@ -31,7 +31,7 @@ def read_arguments(arguments: Sequence[str], cls: type[PretrainedKeys]) -> dict[
     given = key_values(arguments)
     for_logger = {key: given.pop(key) for key in list(given) if key.startswith("logger.")}
     keys = from_keys(cls, given)
-    if not keys.text:
+    if not keys.text and "data" not in given:
         raise MinrankError("text is needed. Add text=FILE to the settings.")
     check_among("logger", keys.logger, ["wandb", "csv"])
     logger = build_section(read_choice("logger", keys.logger) | for_logger, "logger")

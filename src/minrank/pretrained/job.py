@@ -29,6 +29,7 @@ from minrank.tracking.publisher import Publisher
 
 AnyLogger = WandbLogger | CsvLogger
 AnySettings = TypeVar("AnySettings", bound=PretrainedSettings)
+Checked = TypeVar("Checked")
 AnyFolder = TypeVar("AnyFolder", bound=PretrainedFolder)
 
 _CONTEXT = 256
@@ -53,10 +54,16 @@ class PretrainedJob:
         self.progress_bar, self.stack = StageBar(progress), ExitStack()
 
     @contextmanager
-    def loading(self, settings: PretrainedSettings, vet: Vet | None = None) -> Iterator[None]:
-        """Load the model. The scratch files and the lock that follow last as long as this block."""
+    def working(self) -> Iterator[None]:
+        """The scratch files and the lock that follow last as long as this block."""
         vega.prefetch()
-        with closing(self.progress_bar), naming_memory(self.checkpoint), quietly(), self.stack:
+        with closing(self.progress_bar), naming_memory(self.checkpoint), self.stack:
+            yield
+
+    @contextmanager
+    def loading(self, settings: PretrainedSettings, vet: Vet | None = None) -> Iterator[None]:
+        """Load a language model, and work on it."""
+        with quietly(), self.working():
             self.loaded, self.tokenizer = load(
                 self.checkpoint, settings.device, settings.dtype, vet
             )
@@ -88,9 +95,9 @@ class PretrainedJob:
             publisher.finish(self.progress_bar.say)
 
 
-def checked(kind: type[AnySettings], arguments: dict[str, Any]) -> AnySettings:
+def checked(kind: type[Checked], arguments: dict[str, Any]) -> Checked:
     """Build the settings from those of a function's `arguments` that they name."""
-    given = {field.name: arguments[field.name] for field in fields(kind)}
+    given = {field.name: arguments[field.name] for field in fields(cast(Any, kind))}
     lists = {
         k: list(v) for k, v in given.items() if isinstance(v, Iterable) and not isinstance(v, str)
     }

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,10 +57,37 @@ def load(
     with quietly():
         folder = _locate(checkpoint, inspect)
         inspect(folder)
-        model = _model(checkpoint, folder, dtype, place)
+        model = _model(checkpoint, folder, _auto_class(checkpoint, folder), dtype, place, "eager")
+        model = _language_model(model).requires_grad_(False)
         notes = _read_generation_config(model, folder)
         loaded = replace(LoadedModel.of(model, checkpoint), notes=notes)
         return loaded, _tokenizer(checkpoint, folder)
+
+
+def load_any(checkpoint: str, device: str, dtype: Dtype, with_tokenizer: bool) -> tuple[Any, Any]:
+    """Return the model of the class that was saved, whatever its family, and its tokenizer or None."""
+    place = find_device(device)
+    with quietly():
+        folder = _locate(checkpoint, partial(_saved_class, checkpoint))
+        kind = _saved_class(checkpoint, folder)
+        # As users load it: the speed to beat is that of the fused kernels.
+        attention = "sdpa" if getattr(kind, "_supports_sdpa", False) else "eager"
+        model = _model(checkpoint, folder, kind, dtype, place, attention)
+        return model, _tokenizer(checkpoint, folder) if with_tokenizer else None
+
+
+def _saved_class(checkpoint: str, folder: Path) -> Any:
+    library, config = transformers(), read_config(checkpoint, folder)
+    name = str(next(iter(config.get("architectures") or []), "model of no stated class"))
+    kind = getattr(library, name, None) if name.isidentifier() else None
+    if not (isinstance(kind, type) and issubclass(kind, library.PreTrainedModel)):
+        raise MinrankError(
+            f"{checkpoint} is a {name}, which transformers does not have, and its own code is never "
+            "run. Load it yourself, and give the module to minrank.shrink_model."
+        )
+    if config.get("quantization_config"):
+        raise MinrankError(f"{checkpoint} has quantised weights. Give the unquantised checkpoint.")
+    return kind
 
 
 @contextmanager
@@ -176,8 +204,9 @@ def device_map(place: torch.device) -> torch.device | None:
     return None if place.type == "cpu" else place
 
 
-def _model(checkpoint: str, folder: Path, dtype: Dtype, place: torch.device) -> Any:
-    auto = _auto_class(checkpoint, folder)
+def _model(
+    checkpoint: str, folder: Path, auto: Any, dtype: Dtype, place: torch.device, attention: str
+) -> Any:
     fix = (
         "It needs a whole model.safetensors, or a pytorch_model.bin of tensors alone, to fit its "
         "config."
@@ -188,7 +217,7 @@ def _model(checkpoint: str, folder: Path, dtype: Dtype, place: torch.device) -> 
             folder,
             config=_config(folder),
             generation_config=transformers().GenerationConfig(),
-            attn_implementation="eager",
+            attn_implementation=attention,
             dtype=dtype,
             device_map=device_map(place),
             weights_only=True,
@@ -210,9 +239,9 @@ def _model(checkpoint: str, folder: Path, dtype: Dtype, place: torch.device) -> 
         raise MinrankError(
             f"{checkpoint} lacks {counted(len(missing), 'weight')} of a {type(model).__name__}, such as "
             f"{missing[0]}, so its loss would mean nothing. Give a checkpoint that has its "
-            "language-model head."
+            "language-model head, or the head that its config names."
         )
-    return _language_model(model).requires_grad_(False).eval()
+    return model.eval()
 
 
 def _read_generation_config(model: Any, folder: Path) -> tuple[str, ...]:

@@ -18,6 +18,8 @@ Affine = tuple[Float[Tensor, "heads d width"], Float[Tensor, "heads d"]]
 """A weight and a bias, by head."""
 WeightReader = Callable[[Any], tuple[Affine, ...]]
 
+ANY_MODEL = "To narrow the heads of any other model, use `minrank shrink data=FILE rank=SIZE`."
+
 _SAMPLED_WEIGHTS = 256
 
 
@@ -133,7 +135,8 @@ def architecture_of(name: str, config: dict[str, Any]) -> Architecture:
     if not isinstance(kind, str) or kind not in FAMILIES:
         what = f"has model type {kind}, which is not supported" if kind else "names no model_type"
         remote = " Its own code is never run." if config.get("auto_map") else ""
-        raise MinrankError(f"{name} {what}.{remote} {supported}")
+        other = "" if remote or not kind else f" {ANY_MODEL}"
+        raise MinrankError(f"{name} {what}.{remote} {supported}{other}")
     family = FAMILIES[kind]
     for feature, present in (
         ("remote code, which is never run", "AutoModel" in str(config.get("auto_map"))),

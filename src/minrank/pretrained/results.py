@@ -183,6 +183,19 @@ def loss_curves(
     return panel(title, subtitle, points) | {"layer": layers}
 
 
+def bars_by_layer(rows: list[Row], column: str, title: str, axis_title: str) -> Spec:
+    """Draw one column of rows that each have a `layer` and a `full_size`."""
+    full = max(row["full_size"] for row in rows)
+    x = {"field": "layer", "type": "ordinal", "axis": {"labelAngle": 0, "labelOverlap": True}}
+    scale = {"domain": [0, full], "nice": False}
+    y = {"field": column, "type": "quantitative", "title": axis_title, "scale": scale}
+    return panel(title, f"of {full}", rows) | {
+        "height": 200,
+        "mark": {"type": "bar", "color": "#4c78a8", "tooltip": True},
+        "encoding": {"x": x, "y": y},
+    }
+
+
 def panel(title: str, subtitle: str, points: list[Row]) -> Spec:
     """Return a chart that lacks only its marks."""
     return {

@@ -1,14 +1,21 @@
-"""Shrinks a pretrained model's key-value cache, and stores and publishes the result."""
+"""Shrinks a model's heads or its key-value cache, and stores and publishes the result."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from functools import partial
+from inspect import signature
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import nn
 
+from minrank.data.metrics import Metric
+from minrank.data.roles import ColumnKeys
 from minrank.data.textfile import TextFile, refuse_unused_field
 from minrank.errors import MinrankError
+from minrank.models.families import quietly
 from minrank.pretrained.files import Dtype, identify
 from minrank.pretrained.job import (
     AnyLogger,
@@ -20,27 +27,59 @@ from minrank.pretrained.job import (
     refuse_another_model,
     settled,
 )
-from minrank.pretrained.loading import find_device, require_room
+from minrank.pretrained.loading import find_device, load_any, require_room
 from minrank.pretrained.losses import require_a_limit
 from minrank.pretrained.model import LoadedModel
 from minrank.pretrained.windows import BATCH_TOKENS
-from minrank.shrink.files import CacheParts, CacheSharing, Shrink, ShrinkFolder, ShrinkSettings
+from minrank.shrink.files import (
+    CacheParts,
+    CacheSharing,
+    ModuleSettings,
+    ModuleShrink,
+    OutputKind,
+    Shrink,
+    ShrinkFolder,
+    ShrinkSettings,
+    wrong_key,
+)
 from minrank.shrink.fit import STORED_TOKENS, Stages, smallest_fraction
 from minrank.shrink.measure import shrink_and_measure, timed_cache_bytes
-from minrank.shrink.results import write_shrink_reports
+from minrank.shrink.modules.job import plan_shrink, unwrapped
+from minrank.shrink.modules.sentences import read_table, sentence_loaders
+from minrank.shrink.results import words_for, write_shrink_reports
 from minrank.shrink.texts import LONGER, split_texts
-from minrank.shrink.wording import describe_shrink
 from minrank.store.files import DamagedFile, checksum_of
 from minrank.store.out import PathName
 from minrank.store.owned import OwnedFiles
 
 _CURVES = {"both": [0.25, 0.5, 0.625, 0.75], "keys": [0.625, 0.75, 0.875]}
+_FOR_TEXT = (
+    *("text", "cache", "loss_budget", "share", "parts", "test_text"),
+    *("distill_steps", "distill_lr", "tokens", "text_field"),
+)
+_COLUMNS = ("text_column", "target_columns", "split_column")
+_FOR_TABLES = (*_COLUMNS, "context", "encoding")
+_FOR_DATA = (
+    *("rank", "tolerance", "metric", "higher_is_better", "output"),
+    *("train_examples", "test_examples", *_COLUMNS),
+)
 
 
 def shrink_model(
-    checkpoint: PathName,
-    text: PathName | Iterable[PathName],
+    checkpoint: PathName | nn.Module,
+    text: PathName | Iterable[PathName] = (),
     *,
+    data: Any = None,
+    rank: int | None = None,
+    tolerance: float | None = None,
+    metric: Any = None,
+    higher_is_better: bool | None = None,
+    output: OutputKind = "auto",
+    train_examples: int | None = ModuleSettings.train_examples,
+    test_examples: int | None = ModuleSettings.test_examples,
+    text_column: str | None = None,
+    target_columns: str | list[str] | None = None,
+    split_column: str | None = None,
     cache: float | None = None,
     loss_budget: float | None = None,
     share: CacheSharing = "layer",
@@ -60,15 +99,35 @@ def shrink_model(
     logger: str | AnyLogger = "wandb",
     progress: bool = True,
 ) -> Shrink:
-    """Save a causal language model with a smaller key-value cache, and measure what that costs.
+    """Save a trained model with smaller attention, and measure what that costs.
 
-    Pass the result's `folder` to `load_pretrained`. Its `missed_budget` says whether a test text
-    went over `loss_budget`. Its `findings.bits` compares it, by the bytes of the cache, with the
-    original at 8 and 4 bits, and the report says which to choose.
+    With `data`, the heads of any module are narrowed, and the result's `folder` holds `model.pt2`
+    for `torch.export.load`. The module itself is not changed.
+
+    With `text`, a causal language model gets a smaller key-value cache, and `folder` is for
+    `load_pretrained`. `findings.bits` compares it, by the bytes of the cache, with the original at
+    8 and 4 bits, and the report says which to choose.
+
+    The result's `missed_budget` is true if a test set did not confirm `tolerance` or `loss_budget`.
 
     Args:
-        checkpoint: a folder, or a name on the Hugging Face hub.
+        checkpoint: a `torch.nn.Module`, a folder, or a name on the Hugging Face hub.
         text: a text file, or several to fit on together. Each has a validation and a test set.
+        data: a DataLoader, a Dataset or a list of batches; a dict of those as `train`, `validation`
+            and `test`; a LightningDataModule; or, for a folder or a name, a table of sentences.
+        rank: the query-key and value size of every head.
+        tolerance: in place of `rank`, find the smallest sizes that lose at most this much.
+        metric: a function of `(prediction, target)`, a torchmetrics `Metric`, or `accuracy`, `f1`,
+            `auroc` or `mae`. By default it is accuracy where each example has a class, and else
+            how far the output moves.
+        higher_is_better: which way `metric` is better, if that cannot be found out.
+        output: whether the output moves as `logits`, in KL divergence, or as `features`, in
+            relative error. `auto` takes logits where the model or the targets show them.
+        train_examples: the most examples to fit on. None takes all.
+        test_examples: the most examples to test on, and as many to validate on. None takes all.
+        text_column: the table's column of sentences, if its name does not tell.
+        target_columns: its column of labels.
+        split_column: its column that says train, validation or test.
         cache: the fraction of the whole key-value cache to keep, above 0 and up to 1.
         loss_budget: in place of `cache`, keep the least that adds at most this many nats.
         share: `layer` for one latent in each layer, or `head` to narrow each key-value head.
@@ -76,8 +135,9 @@ def shrink_model(
         test_text: further files to test on. They are in no training or validation set.
         distill_steps: fine-tune the new attention on the original's predictions, a window a step.
         distill_lr: its learning rate, as a fraction of each weight's size.
-        curve: the other fractions of the cache that the report compares. An empty list skips them.
-        context: the tokens in a window. By default 256, or what the model allows.
+        curve: the other fractions of the cache, or head sizes, that the report compares. An empty
+            list skips them.
+        context: the tokens in a window, by default 256, or the most of a sentence, by default 512.
         tokens: how many tokens to use, from all over the text. None takes every one.
         encoding: the texts' encoding, if it is not UTF-8, UTF-16, UTF-32 or Windows-1252.
         text_field: the field of JSON Lines that holds the text, if it is not `text`.
@@ -88,22 +148,84 @@ def shrink_model(
         logger: `wandb`, `csv`, or a `WandbLogger`.
         progress: whether to print progress and the findings.
     """
-    settings = checked(ShrinkSettings, locals())
+    arguments = locals()
+    has_data = data is not None or isinstance(checkpoint, nn.Module)
+    if key := _first_given(arguments, _FOR_TEXT if has_data else _FOR_DATA):
+        raise wrong_key(key, has_data)
+    if has_data:
+        return _shrink_module(arguments)
+    assert not isinstance(checkpoint, nn.Module)
+    settings = checked(ShrinkSettings, arguments)
     job = PretrainedJob(checkpoint, out, logger, progress)
     files = {"text": open_texts(text, encoding, text_field), "test_text": {}}
     if test_text not in (None, [], ()):
         files["test_text"] = open_texts(test_text or "", encoding, text_field, "test_text")
     refuse_unused_field(text_field, [file for own in files.values() for file in own.values()])
+    _refuse_to_replace(checkpoint, job)
+    job.progress_bar.title = "shrink"
+    with job.loading(settings, partial(_vet, settings, find_device(settings.device))):
+        folder = _run(job, files, _settle(settings, job.loaded))
+    return _finish(job, folder)
+
+
+def _first_given(arguments: dict[str, Any], keys: Iterable[str]) -> str | None:
+    defaults = signature(shrink_model).parameters
+    unset = {key: (defaults[key].default, list[str]()) for key in keys}
+    return next((k for k in keys if callable(arguments[k]) or arguments[k] not in unset[k]), None)
+
+
+def _refuse_to_replace(checkpoint: PathName, job: PretrainedJob) -> None:
     if job.out and Path(checkpoint).resolve().is_relative_to(ShrinkFolder(job.out).model.resolve()):
         raise MinrankError(
             f"out={job.out} would put the shrunk model in place of {checkpoint}. Choose another out."
         )
-    job.progress_bar.title = "shrink"
-    with job.loading(settings, partial(_vet, settings, find_device(settings.device))):
-        folder = _run(job, files, _settle(settings, job.loaded))
+
+
+def _finish(job: PretrainedJob, folder: ShrinkFolder) -> Shrink:
     shrink = write_shrink_reports(folder)
-    job.finish(folder, describe_shrink(shrink))
+    job.finish(folder, words_for(shrink).describe_shrink(shrink))
     return shrink
+
+
+def _shrink_module(arguments: dict[str, Any]) -> Shrink:
+    module, data, given = (arguments[key] for key in ("checkpoint", "data", "metric"))
+    is_loaded, is_table = isinstance(module, nn.Module), isinstance(data, str | PathLike)
+    if data is None or (is_loaded and is_table):
+        raise MinrankError(
+            "A module needs its batches: give data=, as a DataLoader or a Dataset. A table of "
+            "sentences needs a tokenizer too, so give a folder or a hub name as the checkpoint."
+        )
+    for applies, keys, what in (
+        (is_table, _FOR_TABLES, "data is a table of sentences"),
+        (not is_loaded, ("device", "dtype"), "the model is a name. A module runs as it is"),
+        (given is not None, ("higher_is_better",), "there is a metric"),
+    ):
+        if not applies and (key := _first_given(arguments, keys)):
+            raise MinrankError(f"Remove {key}, which applies only if {what}.")
+    settings = checked(ModuleSettings, arguments)
+    metric = None if given is None else Metric.of(given, arguments["higher_is_better"])
+    name = type(module := unwrapped(module)).__name__ if is_loaded else module
+    job = PretrainedJob(name, arguments["out"], arguments["logger"], arguments["progress"])
+    job.progress_bar.title = "shrink"
+    texts, notes, versions = [], list[str](), {}
+    with job.working():
+        if is_table:
+            columns = {key: arguments[key] for key in _COLUMNS}
+            table = read_table(Path(data), ColumnKeys(**columns), arguments["encoding"])
+            texts = [{"key": "data", "name": Path(data).name, "path": str(Path(data).absolute())}]
+        if not is_loaded:
+            _refuse_to_replace(module, job)
+            job.stack.enter_context(quietly())
+            module, tokenizer = load_any(job.checkpoint, settings.device, settings.dtype, is_table)
+            versions = origin()
+        if is_table:
+            needs_labels = metric is not None or settings.tolerance is not None
+            data, notes = sentence_loaders(table, module, tokenizer, settings.context, needs_labels)
+        own = plan_shrink(job, module, data, settings, metric)
+        plan = replace(own.plan, texts=texts, notes=[*notes, *own.plan.notes], **versions)
+        # A user's metric may have changed. The predictions that it takes are stored.
+        folder = _store(job, plan, own.fit_id, own.measure, may_be_done=not callable(given))
+    return _finish(job, folder)
 
 
 def _run(
@@ -111,7 +233,7 @@ def _run(
 ) -> ShrinkFolder:
     """`files` has those of `text` and of `test_text`, by their names."""
     assert settings.context is not None
-    loaded, progress_bar = job.loaded, job.progress_bar
+    loaded = job.loaded
     model = loaded.describe() | {"width": loaded.model.config.hidden_size}
     texts = split_texts(
         files["text"],
@@ -122,16 +244,9 @@ def _run(
         tokens=settings.tokens,
     )
     require_a_limit(settings.loss_budget, len(texts.validation), settings.context)
-    folder = job.take_folder(ShrinkFolder)
-    try:
-        earlier = folder.read_shrink()
-        refuse_another_model(folder, earlier.model, model)
-    except DamagedFile:
-        earlier = None
-
     deciding = {key: value for key, value in asdict(settings).items() if key != "device"}
     plan = Shrink(
-        out=folder.path,
+        out=Path(),
         id=identify(model["sha256"], texts.digest(), deciding),
         model=model,
         settings=asdict(settings),
@@ -140,7 +255,25 @@ def _run(
         findings=None,
         **origin(),
     )
-    is_done = earlier is not None and _is_done(folder, earlier, plan)
+    fit_id = identify(model["sha256"], texts.train.digest(), settings.seed)
+    return _store(job, plan, fit_id, partial(shrink_and_measure, job, texts, settings))
+
+
+def _store(
+    job: PretrainedJob,
+    plan: Shrink,
+    fit_id: str,
+    measure: Callable[[Stages, Path], Any],
+    may_be_done: bool = True,
+) -> ShrinkFolder:
+    """Take `out`, and unless it holds this shrink, let `measure` save its model and its findings."""
+    folder, progress_bar = job.take_folder(ShrinkFolder), job.progress_bar
+    try:
+        earlier = folder.read_shrink()
+        refuse_another_model(folder, earlier.model, plan.model)
+    except DamagedFile:
+        earlier = None
+    is_done = may_be_done and earlier is not None and _is_done(folder, earlier, plan)
     if not is_done:
         folder.require_ours(earlier)
     job.write_manifest(folder)
@@ -154,9 +287,7 @@ def _run(
 
     # An earlier model and its report stay until the new one is measured.
     job.stack.callback(folder.clear_leftovers)
-    fit_id = identify(model["sha256"], texts.train.digest(), settings.seed)
-    stages = Stages(folder.fits / fit_id, progress_bar.say)
-    findings = shrink_and_measure(job, texts, settings, stages, folder.draft)
+    findings = measure(Stages(folder.fits / fit_id, progress_bar.say), folder.draft)
     # The user may have worked in the folder meanwhile.
     folder.require_ours(earlier)
     folder.write_shrink(plan)
@@ -167,15 +298,16 @@ def _run(
 
 
 def _is_done(folder: ShrinkFolder, earlier: Shrink, plan: Shrink) -> bool:
-    """An earlier release's is done again, if it lacks a measurement or today's modelling file."""
+    """An earlier release's is done again, if it lacks a measurement or today's modelling file.
+
+    So is another torch's, whose export may not open.
+    """
     found, code = earlier.findings, Path(__file__).with_name("modeling_shrunk.py")
-    return (
-        earlier.id == plan.id
-        and found is not None
-        and bool(found.bits)
-        and found.files.get(code.name) == asdict(checksum_of(code))
-        and not folder.model_damage(found)
-    )
+    if earlier.id != plan.id or found is None or folder.model_damage(found):
+        return False
+    if isinstance(earlier, ModuleShrink):
+        return earlier.versions["torch"] == plan.versions["torch"]
+    return bool(found.bits) and found.files.get(code.name) == asdict(checksum_of(code))
 
 
 def _settle(settings: ShrinkSettings, loaded: LoadedModel) -> ShrinkSettings:
@@ -183,7 +315,7 @@ def _settle(settings: ShrinkSettings, loaded: LoadedModel) -> ShrinkSettings:
     if not loaded.family.causal:
         raise MinrankError(
             f"{loaded.name} is an encoder, and has no cache to shrink. Give a causal language "
-            "model, or measure this one with `minrank audit`."
+            "model, measure this one with `minrank audit`, or narrow its heads with data= and rank=."
         )
     least = smallest_fraction(loaded, settings)
     curve = [settings.curve] if isinstance(settings.curve, float) else settings.curve

@@ -8,8 +8,14 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from minrank.errors import MinrankError
-from minrank.limits import Count, Positive, Whole
-from minrank.pretrained.files import PretrainedFolder, PretrainedRecord, PretrainedSettings, Row
+from minrank.limits import Count, Positive, Seed, Whole
+from minrank.pretrained.files import (
+    Dtype,
+    PretrainedFolder,
+    PretrainedRecord,
+    PretrainedSettings,
+    Row,
+)
 from minrank.store.files import (
     Checksum,
     DamagedFile,
@@ -28,6 +34,7 @@ Kept = Annotated[float, Field(gt=0, le=1)]
 """A fraction of the whole key-value cache."""
 CacheSharing = Literal["layer", "head"]
 CacheParts = Literal["both", "keys"]
+OutputKind = Literal["auto", "logits", "features"]
 CurveMethod = Literal["saved", "fitted", "plain_keys", "plain_both", "audit"]
 """The saved model; its method at other fractions, not refined or distilled; and three baselines."""
 
@@ -58,6 +65,29 @@ class ShrinkSettings(PretrainedSettings):
         if self.distill_lr != ShrinkSettings.distill_lr and not self.distill_steps:
             raise MinrankError(
                 "distill_lr does nothing without distill_steps. Add those, or remove it."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModuleSettings:
+    """Those of a shrink with `data`. `shrink_model` explains each."""
+
+    rank: Count | None = None
+    tolerance: Positive | None = None
+    output: OutputKind = "auto"
+    curve: list[Count] | Count | None = None
+    train_examples: Count | None = 512
+    test_examples: Count | None = 4096
+    context: Annotated[int, Field(ge=8, le=10**6)] | None = None
+    device: str = "auto"
+    dtype: Dtype = "float32"
+    seed: Seed = 0
+
+    def __post_init__(self) -> None:
+        if (self.rank is None) == (self.tolerance is None):
+            raise MinrankError(
+                "Give exactly one of rank=, the size of every head, and tolerance=, how much of "
+                "the metric may be lost. For example: rank=16"
             )
 
 
@@ -100,7 +130,7 @@ class Shrink(PretrainedRecord):
 
     @property
     def folder(self) -> Path:
-        """The shrunk model, for `minrank.load_pretrained`."""
+        """The shrunk model: for `minrank.load_pretrained`, or with `data`, as `model.pt2`."""
         return self.out / "model"
 
     @property
@@ -110,6 +140,47 @@ class Shrink(PretrainedRecord):
     def __repr__(self) -> str:
         cache = self.findings and round(self.findings.cache, 4)
         return f"Shrink(checkpoint={self.model['checkpoint']!r}, cache={cache}, out='{self.out}')"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModuleFindings:
+    head_size: float
+    """The mean over the layers."""
+    confirmed: bool | None
+    """Whether the test set's upper limit is within the tolerance. None without a tolerance."""
+    losses: list[Row]
+    """The saved model against the original, on the test set and then on any validation set."""
+    curve: list[Row]
+    """Each method at each head size, on some of the test set."""
+    sizes: list[Row]
+    """Each layer's name and head size."""
+    left_alone: list[Row]
+    """Attention that was seen and not truncated, with the reason."""
+    speed: list[Row]
+    before: Row
+    """The original's weights."""
+    after: Row
+    search: list[Row]
+    """The mean sizes that were tried for a tolerance, on the validation set."""
+    examples: dict[str, int]
+    check: dict[str, float]
+    """How far the output moved when every head was rotated, and folded at full size."""
+    call: str
+    """The arguments that the saved model takes."""
+    files: dict[str, Row]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class ModuleShrink(Shrink):
+    """The shrink of any module. Its `folder` holds `model.pt2` and `truncation.safetensors`."""
+
+    findings: ModuleFindings | None  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        size = self.findings and round(self.findings.head_size, 2)
+        return (
+            f"Shrink(checkpoint={self.model['checkpoint']!r}, head_size={size}, out='{self.out}')"
+        )
 
 
 class ShrinkFolder(PretrainedFolder):
@@ -123,7 +194,11 @@ class ShrinkFolder(PretrainedFolder):
         self.fits = self.path / "fit"
 
     def read_shrink(self) -> Shrink:
-        return parsed(Shrink, self.record, read_json(self.record) | {"out": self.path})
+        stored = read_json(self.record)
+        has_rank = isinstance(stored.get("settings"), dict) and "rank" in stored["settings"]
+        return parsed(
+            ModuleShrink if has_rank else Shrink, self.record, stored | {"out": self.path}
+        )
 
     def write_shrink(self, shrink: Shrink) -> None:
         write_json(
@@ -131,8 +206,10 @@ class ShrinkFolder(PretrainedFolder):
         )
 
     def tables(self, shrink: Shrink) -> dict[Path, str]:
-        found = shrink.findings
-        return {self.path / f"{name}.csv": csv_text(getattr(found, name, [])) for name in TABLES}
+        found, paths = shrink.findings, {name: self.path / f"{name}.csv" for name in TABLES}
+        if isinstance(shrink, ModuleShrink) and not paths["bits"].exists():
+            del paths["bits"]
+        return {path: csv_text(getattr(found, name, [])) for name, path in paths.items()}
 
     def require_ours(self, earlier: Shrink | None) -> None:
         """Refuse a folder in which another shrink would replace the user's work on its model."""
@@ -164,11 +241,19 @@ class ShrinkFolder(PretrainedFolder):
             with blaming(self.record):
                 for name, written in findings.files.items():
                     path = self.model / Path(name).name
-                    size_only = not self.follow_links and path.suffix == ".safetensors"
+                    size_only = not self.follow_links and path.suffix in (".safetensors", ".pt2")
                     require_unchanged(path, Checksum(**written), size_only=size_only)
         except DamagedFile as error:
             return error
         return None
+
+
+def wrong_key(key: str, has_data: bool) -> MinrankError:
+    """Refuse a key of the other kind of shrink."""
+    cache = "shrinking a causal language model's cache takes text= with cache= or loss_budget="
+    heads = "narrowing the heads of any model takes data= with rank= or tolerance="
+    given, own, other = ("with", cache, heads) if has_data else ("without", heads, cache)
+    return MinrankError(f"{key} does nothing {given} data: {own}, and {other}.")
 
 
 def checksums(folder: Path) -> dict[str, Row]:

@@ -58,14 +58,14 @@ class Stages:
             return None
         with suppress(DamagedFile):
             tensors, metadata = read_tensors(path, "pt")
-            if metadata.get("sha256") == _digest(tensors):
+            if metadata.get("sha256") == digest_of(tensors):
                 return {key: tensor.clone() for key, tensor in tensors.items()}
         self.note(f"{path} is damaged, and is computed again.")
         return None
 
     def write(self, name: str, tensors: TensorsByName) -> None:
         tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
-        write_tensors(self._path(name), tensors, sha256=_digest(tensors))
+        write_tensors(self._path(name), tensors, sha256=digest_of(tensors))
         self._saved = time.monotonic()
 
     def due(self) -> bool:
@@ -83,7 +83,7 @@ class Stages:
         return self.folder / f"{name}.safetensors"
 
 
-def _digest(tensors: TensorsByName) -> str:
+def digest_of(tensors: TensorsByName) -> str:
     digest = hashlib.sha256()
     for _, tensor in sorted(tensors.items()):
         digest.update(tensor.flatten().view(uint8).numpy().data)

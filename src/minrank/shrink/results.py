@@ -9,10 +9,10 @@ from minrank.pretrained.files import Row
 from minrank.pretrained.results import (
     PretrainedResults,
     Publication,
+    bars_by_layer,
     heat_map,
     loss_curves,
     loss_span,
-    panel,
     settings_table,
     shared_model,
     title_of,
@@ -24,7 +24,9 @@ from minrank.render.results import Exhibits, Listing
 from minrank.render.view import Spec
 from minrank.shrink import wording as words
 from minrank.shrink.choice import choose
-from minrank.shrink.files import TABLES, Shrink, ShrinkFindings, ShrinkFolder
+from minrank.shrink.files import TABLES, ModuleShrink, Shrink, ShrinkFindings, ShrinkFolder
+from minrank.shrink.modules import report as module_report
+from minrank.shrink.modules import wording as module_words
 from minrank.store.files import blaming, json_text
 from minrank.store.out import OutFolder
 from minrank.store.owned import OwnedFiles, write_derived
@@ -48,7 +50,7 @@ class ShrinkResults(PretrainedResults):
     def rebuild(self) -> tuple[str, bool]:
         with blaming(self.files.record):
             shrink = write_shrink_reports(self.files)
-            text = words.describe_shrink(shrink)
+            text = words_for(shrink).describe_shrink(shrink)
         if shrink.findings is None:
             return text, False
         if changed := _model_changed(self.files, shrink, str(self.files.model)):
@@ -70,14 +72,16 @@ class ShrinkResults(PretrainedResults):
 
     def next_step(self) -> NextStep | None:
         with blaming(self.files.record):
-            rerun = words.rerun(self.files.read_shrink())
+            shrink = self.files.read_shrink()
+            rerun = words_for(shrink).rerun(shrink)
         return self.again(*rerun) if rerun else None
 
     def settings(self) -> Settings:
         shrink = self.files.read_shrink()
         with blaming(self.files.record):
             texts = ",".join(text["name"] for text in shrink.texts)
-            return shrink.settings | {"checkpoint": shrink.model["checkpoint"], "text": texts}
+            key = "data" if isinstance(shrink, ModuleShrink) else "text"
+            return shrink.settings | {"checkpoint": shrink.model["checkpoint"], key: texts}
 
     def make_exhibits(self) -> Exhibits:
         return _exhibits(self.files.read_shrink())
@@ -85,6 +89,8 @@ class ShrinkResults(PretrainedResults):
     def publication(self) -> Publication | None:
         """Each budget gets a run of its own."""
         shrink = self.files.read_shrink()
+        if isinstance(shrink, ModuleShrink):
+            return module_report.publication(shrink)
         if (found := shrink.findings) is None:
             return None
         test, keys = found.losses[0], ("text", "test_text")
@@ -104,13 +110,18 @@ class ShrinkResults(PretrainedResults):
         )
 
 
+def words_for(shrink: Shrink) -> Any:
+    """Return the module that words this kind of shrink. Both have the same functions."""
+    return module_words if isinstance(shrink, ModuleShrink) else words
+
+
 def write_shrink_reports(folder: ShrinkFolder) -> Shrink:
     shrink = folder.read_shrink()
     plan = {key: value for key, value in asdict(shrink).items() if key != "out"}
     findings = plan.pop("findings") or {}
     state: dict[str, Any] = {"kind": "shrink", "complete": bool(findings)}
-    state["sentence"] = words.headline(shrink)
-    if findings:
+    state["sentence"] = words_for(shrink).headline(shrink)
+    if findings and not isinstance(shrink, ModuleShrink):
         chosen, reason = choose(shrink)
         state |= {"choice": chosen and {key: chosen[key] for key in ("model", "bits")}}
         state |= {"choice_sentence": reason}
@@ -135,14 +146,19 @@ def _page(folder: ShrinkFolder, model: str) -> Page:
     name = shared_model(shrink.model)["checkpoint"]
     values: dict[str, Any] = dict(
         title=f"Shrink of {name}",
-        subtitle=f"{name}: {words.describe_model(shrink)}",
+        subtitle=f"{name}: {words_for(shrink).describe_model(shrink)}",
         shrink=shrink,
         changed=_model_changed(folder, shrink, model),
-        statements=words.statements(shrink, model),
+        statements=words_for(shrink).statements(shrink, model),
         charts=charts,
         tables=tables,
         settings=settings_table(shrink),
+        folder=model,
     )
+    if isinstance(shrink, ModuleShrink):
+        if shrink.findings:
+            values |= module_report.page_values(shrink, shrink.findings, model)
+        return Page(__package__, "shrink_module.html", values)
     if found:
         chosen = choose(shrink)[0]
         values.update(
@@ -151,13 +167,14 @@ def _page(folder: ShrinkFolder, model: str) -> Page:
             chosen=chosen and words.bits_label(chosen),
             kept=words.percent(found.cache),
             size_sentence=words.size_sentence(found),
-            folder=model,
             folder_in_python=repr(model),
         )
     return Page(__package__, "shrink.html", values)
 
 
 def _exhibits(shrink: Shrink) -> Exhibits:
+    if isinstance(shrink, ModuleShrink):
+        return module_report.exhibits(shrink)
     if (found := shrink.findings) is None:
         return {}, {}
     charts: Charts = {name: spec.copy for name, spec in charts_of(shrink).items()}
@@ -178,7 +195,8 @@ def charts_of(shrink: Shrink) -> dict[str, Spec]:
     if found.bits:
         charts["bits"] = _bits_curves(found, budget)
     if "latent_size" in found.sizes[0]:
-        return charts | {"latent_size": _latent_sizes(found)}
+        titles = "Latent size of each layer", "numbers cached for a token"
+        return charts | {"latent_size": bars_by_layer(found.sizes, "latent_size", *titles)}
     full = found.sizes[0]["full_size"]
     for column, name in (("key_size", "Key size"), ("value_size", "Value size")):
         title = title_of(f"{name} of each head", [f"of {full}"])
@@ -218,19 +236,3 @@ def _axes(rows: list[Row], field: str, title: str, budget: float | None) -> dict
         "axis": {"values": [-1, -0.1, -0.01, 0, 0.01, 0.03, 0.1, 0.3, 1, 3, 10], "format": "~g"},
     }
     return {"x": x, "y": y}
-
-
-def _latent_sizes(found: ShrinkFindings) -> Spec:
-    full = found.sizes[0]["full_size"]
-    x = {"field": "layer", "type": "ordinal", "axis": {"labelAngle": 0, "labelOverlap": True}}
-    y = {
-        "field": "latent_size",
-        "type": "quantitative",
-        "title": "numbers cached for a token",
-        "scale": {"domain": [0, full], "nice": False},
-    }
-    return panel("Latent size of each layer", f"of {full}", found.sizes) | {
-        "height": 200,
-        "mark": {"type": "bar", "color": "#4c78a8", "tooltip": True},
-        "encoding": {"x": x, "y": y},
-    }

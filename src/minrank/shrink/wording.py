@@ -21,7 +21,7 @@ METHODS = {
 }
 UNFINISHED = "The shrink has not finished."
 # Timings within this ratio of each other are the same, as far as a few steps can tell.
-_NOISE = 1.05
+NOISE = 1.05
 
 
 def percent(fraction: float) -> Number:
@@ -117,7 +117,7 @@ def _remarks(shrink: Shrink, found: ShrinkFindings) -> list[str]:
             f"This model's keys and values both follow from a layer's input, which is {percent(free)} "
             "of their size. So a cache of that size is free: compare with it, and not with 100%."
         )
-    if slower := [row for row in found.speed if row["speedup"] < 1 / _NOISE]:
+    if slower := [row for row in found.speed if row["speedup"] < 1 / NOISE]:
         cases = " and ".join(f"{1 / row['speedup']:.2f}x at batch {row['batch']}" for row in slower)
         rebuilt = model["rotary"] and shrink.settings["share"] == "layer"
         why = " Rotary keys are rebuilt from the latent at every step." if rebuilt else ""
@@ -199,6 +199,11 @@ def footprint_table(found: ShrinkFindings) -> Table:
         pairs.append(
             (label, row["tokens_per_second_before"], row["tokens_per_second_after"], ",.1f")
         )
+    return before_and_after(pairs)
+
+
+def before_and_after(pairs: list[tuple[str, float, float, str]]) -> Table:
+    """Each row has a label, both numbers, and their format."""
     return [
         ["measured", "before", "after", "ratio"],
         *(
