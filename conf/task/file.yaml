@@ -24,6 +24,6 @@ encoding: null  # of a table of text, such as cp1251; null detects it
 inputs: null  # a lone input column holds tokens or vectors; null takes text and whole numbers as tokens
 text_column: null  # a column of sentences; null finds it. seq_len is the most tokens that each keeps
 tokenizer: null  # for sentences: bytes, bpe, a folder or a hub name; null is a bpe of the training set
-vocab_size: null  # the most tokens of a bpe; null is 8192
+vocab_size: null  # the most tokens of a bpe; null is 16384
 horizon: null  # forecast this many steps of target_columns from the last seq_len rows
 max_gap: null  # in a forecast, how many steps apart two rows of a window may be; null is 1

@@ -39,7 +39,7 @@ from minrank.tasks.text import Text
 _TOO_LARGE = re.compile("overflow|memory|allocate|too (big|large)|exceed", re.IGNORECASE)
 _TASKS_KEPT = 2
 _recent_tasks: list[tuple[TaskSettings, Task]] = []
-_revisions: dict[str, str | None] = {}
+_revisions: dict[str, tuple[str | None, dict[str, float]]] = {}
 
 
 def build_task(settings: TaskSettings) -> Task:
@@ -78,15 +78,15 @@ def checked_task(settings: TaskSettings, memory: int) -> Task:
     return task
 
 
-def task_revision(settings: TaskSettings, memory: int) -> str | None:
-    """Return `Task.revision`. A task that has none is not built, and no other is built twice."""
+def revision_and_recipe(settings: TaskSettings, memory: int) -> tuple[str | None, dict[str, float]]:
+    """A task that has no revision is not built, and no other is built twice."""
     cls: Any = locate("task", settings.target)
     if cls.revision is Task.revision or "revision" in parameters(cls):
-        return None
+        return None, {}
     if (key := repr(settings)) not in _revisions:
         task = checked_task(settings, memory)
         with building(f"task={settings.name}", built_in=is_built_in(settings)):
-            _revisions[key] = task.revision
+            _revisions[key] = task.revision, task.recipe
     return _revisions[key]
 
 

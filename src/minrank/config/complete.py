@@ -14,8 +14,8 @@ from minrank.config.build import (
     checked_task,
     hash_argument,
     model_class,
+    revision_and_recipe,
     steps_in_a_pass,
-    task_revision,
 )
 from minrank.config.catalog import CONFIG, Settings, flatten, section, with_public_names
 from minrank.config.own_code import code_of, source_hash
@@ -66,7 +66,10 @@ def complete(point: Point, hashes: Hashes) -> RunSettings:
 
 def revised(spec: RunSettings, point: Point, memory: int) -> RunSettings:
     """Add the task's revision to a draft. This may read the data."""
-    if revision := task_revision(spec.task, memory):
+    revision, recipe = revision_and_recipe(spec.task, memory)
+    if unset := {key: value for key, value in recipe.items() if point.get(key) is None}:
+        spec = RunSettings.from_flat(spec.flat | unset)
+    if revision:
         arguments = spec.task.arguments | {"revision": revision}
         spec = replace(spec, task=replace(spec.task, arguments=arguments))
     spec = _fitted_to_the_data(spec, point, memory)

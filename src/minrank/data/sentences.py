@@ -40,7 +40,7 @@ _USUAL_NAMES = (r"texts?|sentences?", r"(\w+_)?text|review|content|body|comment|
 _FEWEST_LETTERS = 12
 # How pandas, R and spreadsheets write a missing label. Words such as "none" may be classes.
 _NO_LABEL = ("NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")
-_VOCABULARY, _LONGEST, _TEXTS_AT_ONCE = 8192, 128, 4096
+_VOCABULARY, _LONGEST, _TEXTS_AT_ONCE = 16384, 128, 4096
 _FEW_CLASSES = 100
 
 

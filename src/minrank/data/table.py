@@ -38,6 +38,7 @@ _MOST_KEYS, _RAREST_KEYS = 200, 0.1
 _ISO_TIME = r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\.\d{1,6})?"
 _ISO_TIMES = (_ISO_TIME, _ISO_TIME + r"(Z|[+-]\d\d(:?\d\d)?)")
 _DURATION = r"[+-]?([\d.]+:[\d:.]+|([\d.]+ ?[a-z]+ ?)+[\d:.]*)"
+_ONLY_SENTENCES = r'(?i)"?(text|sentence|review)"?\n'
 _LINES_TO_FIND_THE_SEPARATOR = 20480
 _ROWS_TO_FIND_THE_HEADER = 200
 _SPARE_COLUMNS = 4  # For rows that are too long.
@@ -365,6 +366,8 @@ class FileTable:
         ((separator, width),) = self._parse(
             f"SELECT Delimiter, len(Columns) FROM sniff_csv(?, {_CSV})", sample
         )
+        if re.match(_ONLY_SENTENCES, text):  # Their commas separate nothing.
+            separator, width = "\x1f", 1
         rows = CsvRows(self.path, text, separator)
         line_numbers = _write(file, rows)
         if rows.stray_rows:

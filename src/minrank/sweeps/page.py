@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from minrank.config.run_settings import TASK_SIZES
 from minrank.errors import counted
 from minrank.render.charts import Charts
+from minrank.render.forecast_chart import forecast_chart
 from minrank.render.page import Page
 from minrank.render.rank_charts import (
     by_metric,
@@ -136,6 +137,9 @@ class SweepPage:
                 name("rank_curve", runs=runs): partial(rank_curve, [verdict]),
                 name("training_curves", runs=runs): partial(training_curves, runs, verdict),
             }
+            if verdict.checkpoint and any((run.signature or {}).get("horizon") for run in runs):
+                checkpoint = self.sweep.out / verdict.checkpoint
+                charts[name("forecasts", runs=runs)] = partial(forecast_chart, checkpoint)
             found.append(
                 Section(
                     title=describe(verdict.settings),

@@ -165,6 +165,14 @@ class Task(LightningDataModule):
         """
         return None
 
+    @property
+    def recipe(self) -> dict[str, float]:
+        """The keys of training whose default follows from the data, such as `optimizer.lr`.
+
+        Only a task that has a `revision` is asked.
+        """
+        return {}
+
     def bound(self, traits: Traits) -> Bound | None:
         """Return what is proved on this task about a model with these traits, if anything."""
         return None

@@ -43,8 +43,9 @@ from minrank.tasks.forecasts import (
 from minrank.tasks.own_metric import metric_criterion, named_metric
 
 _VARIANCE_TOLERANCE, _NAT_TOLERANCE = 1e-3, 0.02
-_FOR_SENTENCES = {"trainer.max_steps": 600, "optimizer.lr": 0.003}
-_FOR_FORECASTS = {"trainer.max_steps": 1000, "optimizer.lr": 0.01}
+# The fewest steps, the evaluations and the learning rate. Much data get steps for a few passes.
+_FOR_SENTENCES, _FOR_FORECASTS = (600, 12, 0.001), (1000, 10, 0.005)
+_PASSES, _MOST_STEPS = 2, 6000
 # The estimator keeps several copies of the data, in float64.
 _BYTES_TO_OBSERVE = 32
 # A chunk is copied a few times, in float64, as it is checked and standardised.
@@ -215,9 +216,15 @@ class FileTask(Task):
 
     @property
     def recipe(self) -> dict[str, float]:
-        if self._forecast:
-            return _FOR_FORECASTS
-        return _FOR_SENTENCES if self._data.tokenizer else {}
+        if not (self._forecast or self._data.tokenizer):
+            return {}
+        fewest, evaluations, lr = _FOR_FORECASTS if self._forecast else _FOR_SENTENCES
+        steps = max(fewest, min(round(_PASSES * self.size // self.batch_size, -2), _MOST_STEPS))
+        return {
+            "trainer.max_steps": steps,
+            "trainer.eval_every": steps // evaluations,
+            "optimizer.lr": lr,
+        }
 
     @property
     def signature(self) -> Signature:

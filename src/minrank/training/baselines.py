@@ -2,7 +2,9 @@
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from minrank.models.base import Model
 from minrank.signature import IGNORED, Signature, Split
 from minrank.store.out import Fits
 from minrank.tasks.base import Task, take
+from minrank.tasks.forecasts import last_value, linear_forecast
 from minrank.tasks.text import Text
 from minrank.training.evaluation import measure
 
@@ -66,10 +69,21 @@ class LinearModel(Constant):
         return self.level + (y[:, 0] if signature.per_sequence else y + mapped(self.own))
 
 
+class FixedForecast(Model):
+    def __init__(self, signature: Signature, forecast: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(signature=signature, rank=0)
+        self.forecast = forecast
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.forecast(x)
+
+
 def fit_baselines(task: Task, fraction: float | None) -> Fits:
     """Return none for a task whose targets are not the labels or vectors that its signature names."""
     signature = task.signature
     train, *judged = task.train_validation_test(fraction) if fraction else task.splits
+    if signature.horizon:
+        return _measured(_simple_forecasts(task, fraction), task, judged)
     sample = _some(train, signature)
     if not _has_plain_targets(sample, signature) or len(sample["x"]) < 2:
         return {}
@@ -94,6 +108,19 @@ def fit_baselines(task: Task, fraction: float | None) -> Fits:
     ]
     if fitted:
         models["linear"] = min(fitted, key=lambda pair: pair[0])[1]
+    return _measured(models, task, judged)
+
+
+def _simple_forecasts(task: Task, fraction: float | None) -> dict[str, Model]:
+    signature = task.signature
+    return {
+        "constant": Constant(signature=signature, level=torch.zeros(signature.output_size)),
+        "last_value": FixedForecast(signature, partial(last_value, signature=signature)),
+        "linear": FixedForecast(signature, linear_forecast(task, fraction)),
+    }
+
+
+def _measured(models: dict[str, Model], task: Task, judged: list[Split]) -> Fits:
     fits, metric = {}, task.criterion.metric
     for name, model in models.items():
         found = [measure(model, task, p, torch.device("cpu"), scores=False).metrics for p in judged]
@@ -104,6 +131,7 @@ def fit_baselines(task: Task, fraction: float | None) -> Fits:
         ]
         if all(map(math.isfinite, values)):
             fits[name] = dict(zip(("validation", "test", "loss"), values, strict=True))
+            fits[name] |= {key: value for key, value in found[-1].items() if key == "accuracy"}
     return fits
 
 

@@ -23,6 +23,7 @@ from minrank.models.user import UserModel
 from minrank.signature import IGNORED, Split
 from minrank.store.run import Scores
 from minrank.tasks.base import Task, loaded, scored_counts, take
+from minrank.tasks.forecasts import examples
 from minrank.tasks.loaders import Stream
 from minrank.tasks.overlaps import OverlapTask
 from minrank.training import processes
@@ -249,6 +250,8 @@ def score_splits(
     assert splits.test is not None
     validation, scores = score(model, task, splits.validation, device, "validation")
     test, test_scores = score(model, task, splits.test, device, "test")
+    if task.signature.horizon:
+        test_scores |= examples(lambda x: model(x.to(device)).cpu(), task, splits.test)
     missing = _SEEN_SEQUENCES - len(splits.validation["x"]) - len(splits.test["x"])
     # A lone training sequence says nothing of the spread of a group's mean.
     is_alike = "group" not in splits.test and splits.train.keys() == splits.test.keys()

@@ -30,6 +30,7 @@ from minrank.store.provenance import provenance
 from minrank.store.run import History, Run, Status
 from minrank.store.sharing import with_file_names, without_folders
 from minrank.tasks.base import BatchOrder, take
+from minrank.tasks.forecasts import start_from_linear
 from minrank.tasks.text import Text
 from minrank.training import processes
 from minrank.training.evaluation import (
@@ -90,6 +91,8 @@ class RunState:
         self.resumed_from = self.step
         if spec.trainer.start_from and not self.history:
             self._start_from(spec.trainer.start_from)
+        elif not self.history:
+            start_from_linear(self.model, self.task, spec.trainer.validation)
         self._convert_weights()
         self.model.to(device)
         self._save_after = time.monotonic() + spec.trainer.checkpoint_seconds

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from minrank.config.own_source import is_own
 from minrank.config.run_settings import RunSettings, own_targets
 from minrank.constructors import is_at_hand, name_of, resolve
 from minrank.data.arrays import Sequences, as_array, as_float64, given_arrays
+from minrank.data.sentences import plain_text, token_ids
+from minrank.data.tokenizer import Tokenizer
 from minrank.data.units import Units, pad
 from minrank.errors import ChangedCode, MinrankError, first_line
 from minrank.models.base import Model
@@ -27,7 +30,7 @@ from minrank.store.out import PathName, nearby
 from minrank.store.run import Run, RunFolder
 from minrank.store.source import where_is_copy
 
-_PROBED_NUMBERS = 4096
+_PROBED_NUMBERS, _SENTENCES_AT_ONCE = 4096, 256
 
 
 class TrainedModel(nn.Module):
@@ -53,25 +56,48 @@ class TrainedModel(nn.Module):
         if self.units is None:
             return y
         if y.device.type == "mps":  # It has no float64, which units need.
-            return self.units.decode_y(y.cpu()).float().to(y.device)
-        return self.units.decode_y(y)
+            return self._by_step(self.units.decode_y(y.cpu()).float().to(y.device))
+        return self._by_step(self.units.decode_y(y))
 
     @torch.no_grad()
     def predict(self, x: Sequences, mask: Sequences | None = None) -> np.ndarray:
         """Return vectors, or the likeliest labels as the data wrote them.
 
+        A forecast has the shape windows x horizon x target columns.
+
         Args:
             x: inputs as the data held them. A list of unequal sequences is padded at the end.
+                For sentences, a list of strings. For a forecast, windows x seq_len x input columns.
             mask: 0 at padding, for data that had padding.
         """
         y = self._outputs(x, mask).cpu()
         if self.model.signature.outputs == "labels":
             y = y.argmax(-1)
-        found = (y if self.units is None else self.units.decode_y(y)).numpy()
+        found = (y if self.units is None else self._by_step(self.units.decode_y(y))).numpy()
         return found if self.classes is None else np.asarray(self.classes)[found]
+
+    def _by_step(self, y: Tensor) -> Tensor:
+        horizon = self.model.signature.horizon
+        return y.unflatten(1, (horizon, -1)) if horizon else y
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer | None:
+        return Tokenizer(self.units.tokenizer) if self.units and self.units.tokenizer else None
+
+    def _sentence_outputs(self, texts: Any, tokenizer: Tokenizer, units: Units) -> Tensor:
+        if isinstance(texts, str) or not len(texts) or not all(isinstance(t, str) for t in texts):
+            raise MinrankError('This model reads a list of sentences, such as ["a fine film"].')
+        texts = list(map(plain_text, texts))
+        ids = torch.from_numpy(token_ids(tokenizer, texts, self.model.signature.seq_len))
+        x = pad(units.encode_x(ids), ids >= 0).to(next(self.model.parameters()).device)
+        return torch.cat([self.model(some) for some in x.split(_SENTENCES_AT_ONCE)])
 
     def _outputs(self, x: Any, mask: Any) -> Tensor:
         """Return the model's outputs in its own units."""
+        if self._tokenizer and self.units:
+            if mask is not None:
+                raise MinrankError("This model pads its sentences by itself. Give no mask.")
+            return self._sentence_outputs(x, self._tokenizer, self.units)
         if isinstance(x, list | tuple):
             given = given_arrays({"X": x})
             x, mask = given["X"], given.get("attention_mask") if mask is None else mask
@@ -96,7 +122,14 @@ class TrainedModel(nn.Module):
     def _encode(self, units: Units, x: Any, mask: Any) -> Tensor:
         """This works on the CPU, since not every device has float64."""
         x = x.cpu() if isinstance(x, Tensor) else as_array("x", x)
-        attended = None
+        signature, attended = self.model.signature, None
+        if signature.horizon and units.x_fill is not None:
+            window = (signature.seq_len, len(units.x_fill))
+            if tuple(x.shape[1:]) != window:
+                raise MinrankError(
+                    f"This model forecasts from windows x {window[0]} steps x {window[1]} input "
+                    f"columns, and x has shape {tuple(x.shape)}."
+                )
         if self.model.signature.padded:
             attended = torch.as_tensor(np.ones(x.shape[:2]) if mask is None else mask).cpu() != 0
         if units.token_ids is None and units.token_names is None:

@@ -8,7 +8,7 @@ from minrank.store.run import Run
 from minrank.verdicts import statements as says
 from minrank.verdicts.evidence import Evidence, HeldOut
 from minrank.verdicts.intervals import student_margin
-from minrank.verdicts.rules import against_reference, reference_runs
+from minrank.verdicts.rules import SizeResult, against_reference, reference_runs
 
 _LEAST_EXPLAINED = 0.05
 """A model that removes less of a constant guess's loss has learned nothing."""
@@ -18,8 +18,28 @@ _MOST_GAIN_FORGONE, _MOST_TIMES_THE_ERROR = 0.25, 1.5
 
 def baseline_losses(evidence: Evidence) -> dict[str, float | None]:
     """Return each baseline's test loss in the data's units, or None where there is no such baseline."""
-    fitted = {name: evidence.fits.get(name, {}).get("loss") for name in ("constant", "linear")}
+    names = ["constant", *evidence.fits.keys() & {"last_value"}, "linear"]
+    fitted = {name: evidence.fits.get(name, {}).get("loss") for name in names}
     return fitted | {"no_attention": mean_loss(control_runs(evidence))}
+
+
+def accuracies(evidence: Evidence) -> dict[str, float]:
+    """Return the test accuracy of the `reference` and of each baseline, if the targets are labels."""
+    trained = {"reference": reference_runs(evidence), "no_attention": control_runs(evidence)}
+    each = {name: [run.metrics.get("accuracy") for run in runs] for name, runs in trained.items()}
+    each |= {name: [fit.get("accuracy")] for name, fit in reversed(evidence.fits.items())}
+    known = {name: [own for own in values if own is not None] for name, values in each.items()}
+    return {
+        name: statistics.fmean(own) for name, own in known.items() if own and known["reference"]
+    }
+
+
+def without_attention_so_far(evidence: Evidence) -> SizeResult | None:
+    """Compare the control with the reference on the validation set, which a search may read."""
+    controls = control_runs(evidence)
+    if not controls or not _have_intervals(evidence):
+        return None
+    return against_reference(evidence, controls, reference_runs(evidence), "validation")
 
 
 def mean_loss(runs: list[Run]) -> float | None:

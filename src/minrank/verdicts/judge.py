@@ -10,6 +10,7 @@ from minrank.store.run import Run
 from minrank.verdicts import remarks
 from minrank.verdicts import statements as says
 from minrank.verdicts.baselines import (
+    accuracies,
     baseline_losses,
     control_runs,
     explained,
@@ -219,6 +220,8 @@ def _with_baselines(verdict: Verdict, evidence: Evidence) -> Verdict:
     known = {name: loss for name, loss in reversed(losses.items()) if loss is not None}
     if known and reference_loss is not None:
         verdict = verdict.adding(says.Baselines(reference=reference_loss, losses=known))
+    if right := accuracies(evidence):
+        verdict = verdict.adding(says.Accuracies(reference=right.pop("reference"), baselines=right))
     if verdict.smallest_solving_rank and trails_linear(evidence):
         verdict = verdict.adding(says.LinearIsBetter())
     helps = None
@@ -227,6 +230,8 @@ def _with_baselines(verdict: Verdict, evidence: Evidence) -> Verdict:
     if learned and (control := without_attention(evidence)):
         helps = {"as well": False, "worse": True}.get(control.outcome)
         verdict = verdict.adding(control, *[says.AttentionAddsNothing()] * (helps is False))
+    if helps is False:  # Then no rank is worth more seeds or data.
+        verdict = verdict.saying(s for s in verdict.statements if type(s) is not says.MoreEvidence)
     best = evidence.best([*evidence.usable_runs, *control_runs(evidence)])
     return replace(
         verdict,

@@ -148,6 +148,14 @@ class Baselines(Statement):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Accuracies(Statement):
+    """On the test set: the reference's, and the baselines'."""
+
+    reference: float
+    baselines: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
 class WithoutAttention(Statement):
     """The reference with attention switched off, and how it compares."""
 

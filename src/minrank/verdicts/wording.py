@@ -19,6 +19,7 @@ _DOUBTFUL_FRACTION = 0.5
 _BASELINES = {
     "no_attention": "the same model without attention",
     "linear": "a linear fit",
+    "last_value": "repeating the last value",
     "constant": "a constant",
 }
 _DOUBTS = {
@@ -104,6 +105,14 @@ def write(statement: says.Statement, size_key: str, metric: str) -> Line:
             return Line(
                 "Baselines:", f"the reference's test loss is {reference:.4g}, against {others}."
             )
+        case says.Accuracies(reference=reference, baselines=baselines):
+            others = [
+                f"{baselines[key]:.1%} for {name}"
+                for key, name in _BASELINES.items()
+                if key in baselines
+            ]
+            against = f", against {_joined(others)}" if others else ""
+            return Line("Accuracy:", f"{reference:.1%} for the reference{against}.")
         case says.WithoutAttention():
             return Line("Without attention:", _without_attention(statement, metric))
         case says.Saves():
