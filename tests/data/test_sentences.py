@@ -63,7 +63,13 @@ def test_a_model_of_sentences_is_judged_and_predicts_from_strings():
     assert re.search(r"Accuracy: 100.0% for the reference, against .*% for a constant", str(found))
     Path("data.csv").unlink()
     model = minrank.load_model(summary()["checkpoint"])
-    texts = ["a fine film", "a story is плохой", "rate\N{COMBINING ACUTE ACCENT}  story", "", "🙂 " * 99]
+    texts = [
+        "a fine film",
+        "a story is плохой",
+        "rate\N{COMBINING ACUTE ACCENT}  story",
+        "",
+        "🙂 " * 99,
+    ]
     assert model.predict(texts)[:3].tolist() == ["good", "bad", "bad"]
     torch.testing.assert_close(model(texts)[:1], model(texts[:1]))
     with pytest.raises(MinrankError, match="list of sentences"):

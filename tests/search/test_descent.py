@@ -285,7 +285,7 @@ def test_an_answer_that_only_a_cut_reached_is_then_trained_from_scratch(works_fr
 @pytest.mark.parametrize(("linear", "positions"), [(0.1, "learned"), (1.5, None)])
 def test_a_reference_that_trails_the_linear_fit_keeps_its_positions(linear, positions):
     study = Study(size_key="rank", sizes=[1, 2], seeds=1, fits={"linear": {"validation": linear}})
-    tuning = tune(study, {"model.positions": "learned"}, False, lambda _: 2)
+    tuning = tune(study, {"model.positions": "learned"}, (), lambda _: 2)
     for trial in next(tuning):
         scores = np.full((2, 10), 1.1 if trial.changes else 1.0)
         fields = {"settings": trial.changes, "sees_order": bool(trial.changes)}

@@ -8,21 +8,22 @@ from typing import Any
 
 from minrank.search.recipe import improves
 from minrank.search.study import FINE_TUNING_RATE, Changes, Rounds, Study, Trial
-from minrank.verdicts.baselines import weak_reference
+from minrank.verdicts.baselines import weak_reference, without_attention_so_far
 from minrank.verdicts.rules import SizeResults, judge_sizes
 
-_MIDDLE_RATE, _OTHER_RATES = 1 / 3, (1.0, 0.1)
+RATES = (1 / 3, 1.0, 0.1)
+"""The learning rates to try, against the usual one. The architecture is chosen at the first."""
 
 
 def tune(
-    study: Study, choices: Mapping[str, Any], tune_rate: bool, top: Callable[[Changes], int]
+    study: Study, choices: Mapping[str, Any], rates: Sequence[float], top: Callable[[Changes], int]
 ) -> Generator[list[Trial], None, Trial]:
     """Return the reference's first run: first its architecture is chosen, and then its rate.
 
     Args:
         study: the search.
         choices: for each key that the user left null, a value that may do better.
-        tune_rate: whether the user left the learning rate null.
+        rates: the multiples of the usual rate to try, or none if the user has set it.
         top: gives the reference's size, which may follow from its width.
     """
     variants = [
@@ -30,14 +31,14 @@ def tune(
         for count in range(len(choices) + 1)
         for changes in itertools.combinations(choices.items(), count)
     ]
-    rate = _MIDDLE_RATE if tune_rate else 1.0
+    rate = rates[0] if rates else 1.0
     trials = [Trial(top(changes), 0, rate, changes=changes) for changes in variants]
     best = trials[0]
     if len(trials) > 1:
         yield trials
         best = _simplest_of_the_best(study, trials)
-    if tune_rate:
-        trials = [best, *(replace(best, rate=other) for other in _OTHER_RATES)]
+    if rates:
+        trials = [replace(best, rate=rate) for rate in rates]
         yield trials
         best = (study.best_first(trials) or trials)[0]
     return best
@@ -118,6 +119,12 @@ class Ladder:
             if self.truncates and not doubted <= self.fine_tuned:
                 self.fine_tuned |= doubted
                 continue
+            control = without_attention_so_far(evidence)
+            if control and control.meets:  # Attention adds nothing, so no rank is worth more runs.
+                return
+            may_help = (
+                not control or evidence.sign * (control.interval.estimate - results.target) > 0
+            )
             failing = _likely_too_small(results, evidence.sign)
             if failing and self._split_gap_under(min(s for s in self.seeds if s > failing)):
                 continue
@@ -137,7 +144,9 @@ class Ladder:
             if failing and self._add_from_scratch(failing):
                 self._add_from_scratch(self._next_to_start(failing, results.enough))
                 continue
-            if not self._add_seeds(results) and not self._add_from_scratch(results.enough):
+            if not (may_help and self._add_seeds(results)) and not self._add_from_scratch(
+                results.enough
+            ):
                 return
 
     def _scout(self) -> Generator[list[Trial], None, set[int]]:

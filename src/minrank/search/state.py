@@ -18,7 +18,7 @@ from minrank.prediction.api import predict_task
 from minrank.search.bracket import Bracket
 from minrank.search.descent import bracket_rounds, descend, make_safe, next_size_from_scratch
 from minrank.search.keys import SearchKeys, SearchMethod
-from minrank.search.ladder import Ladder, tune
+from minrank.search.ladder import RATES, Ladder, tune
 from minrank.search.recipe import beyond_the_rates, lengthen
 from minrank.search.results import question_asked, question_of
 from minrank.search.sizes import LARGEST_REFERENCE, Sizes
@@ -110,6 +110,8 @@ class SearchState:
         Users will train from scratch, and the test part may have moved the answer to a size that
         was only ever truncated from a larger model.
         """
+        if verdict.attention_helps is False:
+            return []
         size = next_size_from_scratch(verdict, self.study.sizes)
         like = self.ladder.reference if self.ladder else Trial(0, 0)
         trials = (
@@ -195,7 +197,8 @@ class SearchState:
     def _tune(self, choices: Settings) -> Generator[list[Trial], None, Trial]:
         """Return the reference's first run."""
         study, tune_rate = self.study, self.sets_rate and self.point.get("optimizer.lr") is None
-        reference = yield from tune(study, choices, tune_rate, lambda c: self._sizes(c)[-1])
+        rates = self._rates if tune_rate else ()
+        reference = yield from tune(study, choices, rates, lambda c: self._sizes(c)[-1])
         if self.adapts and tune_rate:
             reference = yield from beyond_the_rates(study, reference)
         if self.lengthens:
@@ -208,6 +211,13 @@ class SearchState:
         if self.lengthens:
             self.tuned["trainer.max_steps"] = chosen["trainer.max_steps"]
         return reference
+
+    @property
+    def _rates(self) -> Sequence[float]:
+        """The usual rate for sentences suits real text. A task that is more like a rule needs more."""
+        if self.signature.sentences:
+            return 1.0, 3.0, 10.0
+        return (1.0, 0.3, 2.0) if self.signature.horizon else RATES
 
     def _tune_and_compare(self) -> Rounds:
         reference = yield from self._tune(self._untuned())
@@ -227,6 +237,8 @@ class SearchState:
     def _untuned(self) -> Settings:
         """Return a value to try for the positions and the width, where they are null."""
         if not isinstance(self.model, Backbone) or self.signature.given_values:
+            return {}
+        if self.signature.sentences or self.signature.horizon:  # The defaults are made for these.
             return {}
         choices: Settings = {}
         if self.model.encoder.positions == "none" and not self.signature.test_seq_len:
