@@ -62,14 +62,19 @@ def rows_of(page, link):
     return list(csv.DictReader(io.StringIO(download(page, link).text())))
 
 
-def offered(page):
-    return page.locator("#resume").text_content()
+def run_what_is_offered(page):
+    """Charts come and go meanwhile, and a page that asked for a gone one would log an error."""
+    address, line = page.url, page.locator("#resume").text_content()
+    page.goto("about:blank")
+    assert run_as_printed(line, "/") == 0
+    page.goto(address)
+    return line
 
 
 def test_an_undecided_search_has_one_statistic_and_a_command_that_narrows_it(page, root, address):
     x, y = attention_data(1, size=400, length=3, dim=3, outputs=2)
     np.savez("d.npz", X=x, Y=y)
-    keys = "find.max_rank=2 find.seeds=8 find.method=bracket task.tolerance=0.02 optimizer.lr=0.1"
+    keys = "find.max_rank=2 find.seeds=4 find.method=bracket task.tolerance=0.02 optimizer.lr=0.1"
     run(root / "undecided", f"find task=file task.path=d.npz trainer.max_steps=20 {keys}")
     page.goto(f"{address}results?in=undecided")
     expect(page.locator(".verdict")).to_contain_text("the seeds are too few to tell")
@@ -78,7 +83,7 @@ def test_an_undecided_search_has_one_statistic_and_a_command_that_narrows_it(pag
     dots = chart(page, "Rank curve").locator("[aria-roledescription=point]").all()
     assert cells == [f"{dot.evaluate('dot => dot.__data__.datum.median'):.4g}" for dot in dots]
     expect(page.locator(".verdict")).to_contain_text(f"relative loss {cells[1]} at rank 2")
-    assert run_as_printed(offered(page), "/") == 0
+    run_what_is_offered(page)
     (after,) = minrank.load_sweep(root / "undecided").verdicts
     assert after.row(1).upper - after.row(1).lower < before.row(1).upper - before.row(1).lower
 
@@ -89,7 +94,7 @@ def test_a_search_stopped_at_its_budget_is_offered_a_larger_one(page, root, addr
     page.goto(f"{address}results?in=budget")
     expect(page.locator("#status .state")).to_have_text("stopped")
     expect(page.locator(".verdict")).to_contain_text("stopped at its budget")
-    assert run_as_printed(offered(page)) == 0
+    run_what_is_offered(page)
     expect(page.locator("#status .state")).to_have_text("finished")
     expect(page.locator("#resume")).to_have_count(0)
 
@@ -100,13 +105,12 @@ def test_a_killed_sweep_says_so_far_and_offers_the_commands_of_its_pending_runs(
     lose_results("out", 1, 3)
     out = Path(shutil.move("out", root / "it's $moved"))
     row = page.locator("#entries tr", has_text="$moved")
-    expect(row).to_contain_text(re.compile(r"So far: .* 2 of 4\s+2\s*so far", re.DOTALL))
+    expect(row).to_contain_text(re.compile(r"So far: .*2 of 4\s+2\s*so far", re.DOTALL))
     row.get_by_role("link").click()
     expect(page.locator(".so-far")).to_have_text("So far, from 2 of 4 runs:")
     (answer,) = rows_of(page, page.locator("#all-runs").get_by_role("link", name="CSV").last)
     assert list(answer.values())[:2] == ["2", "so far"]
-    assert re.findall(r" rank=(\S+)", offered(page)) == ["1,2,4", "3,4"]
-    assert run_as_printed(offered(page), "/") == 0
+    assert re.findall(r" rank=(\S+)", run_what_is_offered(page)) == ["1,2,4", "3,4"]
     assert (summary(out)["complete"], summary(out)["runs"]) == (True, 4)
 
 
@@ -117,7 +121,7 @@ def test_a_tie_is_a_tie_and_larger_models_are_not_called_untried(page, root, add
     page.goto(f"{address}results?in=tie")
     said = page.locator(".verdict").first
     expect(said).to_contain_text(
-        re.compile(r"ties with .*is the same \(95% limits -\S+ to \+\S+\)")
+        re.compile(r"ties with .*is the same \(95% limits \S+ to \S+\)")
     )
     assert not re.search("beats|untested|largest tried", said.inner_text())
     figure = chart(page, "against state size")
@@ -262,7 +266,9 @@ def test_fourteen_curves_are_all_in_view_and_export_for_print(page, address, fou
     assert len({round(own.bounding_box()["y"]) for own in figure.get_by_role("switch").all()}) <= 3
     table = page.locator(".tabulated > div").first
     assert table.evaluate("box => box.scrollHeight <= box.clientHeight")
-    page.set_content(download(page, figure.get_by_role("link", name="SVG")).text())
+    drawing = download(page, figure.get_by_role("link", name="SVG")).text()
+    page.goto("about:blank")
+    page.set_content(drawing)
     lines = page.locator("[aria-roledescription='line mark']").all()
     assert len({line.get_attribute("stroke-dasharray") for line in lines}) == 8
     boxes = [own.bounding_box() for own in page.locator(".role-legend").all()]

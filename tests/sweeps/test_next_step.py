@@ -89,7 +89,7 @@ def test_an_undecided_rank_gets_the_seeds_that_narrow_it(cli):
     printed = cli("train", "-m", "rank=1,2", "seed=range(4)", *FILE, "task.tolerance=0.02")[1]
     wanted, before = said(says.MoreEvidence).seeds, width(1)
     assert run_as_printed(in_terminal(printed)) == 0
-    assert verdict().row(1).runs == wanted > 4
+    assert verdict().row(1).runs >= wanted > 4
     assert width(1) < before
 
 

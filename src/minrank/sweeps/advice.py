@@ -101,11 +101,14 @@ def _wish(verdict: Verdict, runs: Sequence[Run], most_runs: int | None) -> Wish 
         case says.OneSeed():
             return "To cover the noise of seeds", asks.seeds(_SEEDS_FOR_INTERVALS, asks.sizes)
         case says.MoreEvidence(size=size, seeds=seeds, sequences=int(sequences)) if can_draw_more:
+            sequences = max(sequences, 2 * runs[0].settings[_TEST_SIZE])
             keys = asks.sequences(sequences)
             return f"To decide {noun} {size}", keys | (
                 asks.seeds(seeds, asks.sizes) if seeds else {}
             )
         case says.MoreEvidence(size=size, seeds=int(seeds), sequences=sequences):
+            # The count is an estimate, and a few more seeds may well widen the interval.
+            seeds = max(seeds, 2 * asks.seed_count(size))
             return f"To {'narrow' if sequences else 'decide'} {noun} {size}", asks.seeds(
                 seeds, [size]
             )
