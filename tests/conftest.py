@@ -8,6 +8,7 @@ from minrank.cli.main import main
 
 # Files with few and long tests. Started last, each would keep one worker busy while the rest idle.
 SLOW_FILES = {
+    "test_dashboard_answers.py",
     "test_dashboard_live.py",
     "test_dashboard_reading.py",
     "test_exports.py",

@@ -15,6 +15,7 @@ import tiny_models as tiny
 import torch
 import transformers
 from helpers import rows, summary
+from shell import in_report, in_terminal, run_as_printed
 from wandb_server import Server
 
 from minrank.audit.files import AuditFolder
@@ -75,6 +76,20 @@ def test_texts_stand_side_by_side_and_their_names_stay_text(cli):
     assert [point["value"] for point in drawn["Static kernel"]] == [
         int(row["static_rank_99"]) for row in rows(name="heads.csv")[:8]
     ]
+
+
+def test_an_unconfirmed_audit_is_offered_more_tokens(cli, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            "minrank.audit.measure.choose_rank", lambda *_: {"method": "plain", "rank": 1}
+        )
+        printed = audit(cli, "loss_budget=1e-9", "context=8", "tokens=512", "ranks=[1]")[1]
+    assert "NOT confirmed" in printed
+    assert in_terminal(printed).removesuffix("out") in in_report()
+    before = summary()["texts"][0]["tokens"]["test"]
+    assert run_as_printed(in_report(), "out") == 0
+    assert summary()["texts"][0]["tokens"]["test"] > before
+    assert "NOT confirmed" not in summary()["sentence"]
 
 
 def test_the_same_out_resumes_and_a_report_needs_no_model(cli, monkeypatch):

@@ -120,9 +120,7 @@ def test_a_tie_is_a_tie_and_larger_models_are_not_called_untried(page, root, add
     assert run(root / "tie", f"train -m {keys} {RECALL} trainer.max_steps=1") == 0
     page.goto(f"{address}results?in=tie")
     said = page.locator(".verdict").first
-    expect(said).to_contain_text(
-        re.compile(r"ties with .*is the same \(95% limits \S+ to \S+\)")
-    )
+    expect(said).to_contain_text(re.compile(r"ties with .*is the same \(95% limits \S+ to \S+\)"))
     assert not re.search("beats|untested|largest tried", said.inner_text())
     figure = chart(page, "against state size")
     dots = figure.locator("[aria-roledescription=point][aria-label*='model:']").all()

@@ -9,6 +9,7 @@ import tiny_models as tiny
 import torch
 from dashboard_client import dashboard
 from helpers import rows, summary
+from shell import in_terminal, run_as_printed
 from wandb_server import Server
 
 import minrank
@@ -186,7 +187,7 @@ def test_a_budget_must_also_hold_at_the_longer_context(cli, monkeypatch):
 def test_a_budget_missed_on_a_test_text_exits_with_1(cli):
     # Two letters span few directions, and prose needs the rest.
     Path("narrow.txt").write_text("".join(f"{n:b}" for n in range(400)))
-    arguments = ["text=narrow.txt", "test_text=a.txt", "cache=null", "loss_budget=0.01"]
+    arguments = ["text=narrow.txt", "test_text=a.txt", "cache=null", "loss_budget=0.1"]
     code, out, _ = shrink(cli, *arguments)
     assert code == 1
     assert "NOT confirmed" in out
@@ -196,6 +197,10 @@ def test_a_budget_missed_on_a_test_text_exits_with_1(cli):
     assert summary()["choice"]["model"] == "original"
     page = dashboard().get("/results?in=out").text
     assert ("has problems" in page, 'class="verdict"' in page) == (True, False)
+    worst = max(row["increase"] for row in summary()["losses"])
+    run_as_printed(in_terminal(out))
+    assert [text["key"] for text in summary()["texts"]] == ["text", "text"]
+    assert max(row["increase"] for row in summary()["losses"]) < worst / 2
 
 
 def test_distillation_that_harms_is_dropped(cli):

@@ -126,6 +126,22 @@ def test_a_stored_sweep_of_an_older_release_is_offered_its_own_command(cli):
     assert not summary()["pending"]
 
 
+def test_a_prediction_is_confirmed_by_a_search_inside_its_folder(cli):
+    task = [
+        "task.dim=4",
+        "task.true_rank=1",
+        "seq_len=4",
+        "task.train_size=200",
+        "task.tolerance=0.5",
+    ]
+    printed = cli("predict", *task, "mixer=softmax", "out=out")[1]
+    assert in_report() == f"cd .. && {in_terminal(printed)}".replace(
+        "=out/trained", '="$OLDPWD/trained"'
+    )
+    assert run_as_printed(f"{in_report()} logger=csv", "out") == 0
+    assert summary("out/trained")["smallest_solving_rank"] == summary()["predicted_rank"] == 1
+
+
 def test_a_reproduction_that_was_cut_short_resumes(cli, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(

@@ -66,6 +66,7 @@ def main(arguments: Sequence[str]) -> int:
     print(describe_prediction(asdict(found)))
     folder = OutFolder.create(Path(keys.out) if keys.out else None, "predict", "prediction")
     asked = {k: v for k, v in asdict(keys).items() if v is not None and k != "out"}
-    PredictionResults(folder).store(asdict(found), settings | asked)
-    print(f"\nReport: {nearby(folder.report)}")
+    results = PredictionResults(folder)
+    results.store(asdict(found), settings | asked)
+    print(f"\n{results.next_step()}\n\nReport: {nearby(folder.report)}")
     return 0

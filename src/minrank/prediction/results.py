@@ -1,17 +1,20 @@
 """A stored prediction, with its tables and its chart."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from minrank.config.catalog import Settings
 from minrank.render.charts import Charts, Figure, figure
+from minrank.render.next_step import NextStep, Repeat
 from minrank.render.results import Exhibits, Results
 from minrank.render.tables import aligned, as_table
 from minrank.render.view import Spec
 from minrank.store.files import blaming
-from minrank.store.owned import write_derived
 
 _SHOWN_PAST_THE_RANK = 3
+_OWN_KEYS = ("mixer=", "causal=", "value=", "method=")
 
 
 class PredictionResults(Results):
@@ -24,15 +27,34 @@ class PredictionResults(Results):
 
     def rebuild(self) -> tuple[str, bool]:
         if not (stored := self.summary()):
-            return "The prediction has not finished: run the command again.", False
+            return "The prediction has not finished.", False
         with blaming(self.folder.summary):
-            page = self.plain_page(_exhibits(stored), self.about()).standalone()
-            said = describe_prediction(stored)
-        write_derived(self.folder.report, page)
-        return said, True
+            self.write_report()
+            return describe_prediction(stored), True
+
+    def next_step(self) -> NextStep | None:
+        """Offer a search on the same task, in a folder inside this one."""
+        found, command = self.summary(), next(reversed(self.folder.commands()), None)
+        if not found or not command:
+            return super().next_step()
+        task = [
+            word for word in command.arguments[1:] if not word.lstrip("+").startswith(_OWN_KEYS)
+        ]
+        search = Repeat(replace(command, arguments=["find", *task]), _model_like(found))
+        purpose = "To confirm it by training" if found["predicted_rank"] else "To train for a rank"
+        return NextStep(purpose, self.folder.path, [search], inside="trained")
 
     def make_exhibits(self) -> Exhibits:
         return _exhibits(summary) if (summary := self.summary()) else ({}, {})
+
+
+def _model_like(found: Mapping[str, Any]) -> Settings:
+    """Only a block has a path past its attention."""
+    is_bare = found["mixer"] in ("softmax", "linear_qk") and not found.get("linear_path")
+    heads = len(found.get("head_ranks") or [])
+    keys = {"model.heads": heads > 1 and heads, "model.causal": found["causal"]}
+    model = {"model": found["mixer"] if is_bare else "block"}
+    return model | {key: value for key, value in keys.items() if value}
 
 
 def describe_prediction(summary: Mapping[str, Any]) -> str:

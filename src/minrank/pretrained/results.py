@@ -6,6 +6,7 @@ from typing import Any
 
 from minrank.config.schema import show
 from minrank.pretrained.files import PretrainedRecord, Row
+from minrank.render.charts import BARS_LEGEND, TARGET
 from minrank.render.results import Results, file_name
 from minrank.render.tables import Number, Table
 from minrank.render.view import Spec
@@ -169,17 +170,14 @@ def loss_curves(
     tips = [{"field": key, "format": ".4~f"} for key in (x["field"], "added", "loss")]
     layers: list[Spec] = [
         {"mark": "line", "encoding": drawn},
-        {"mark": "rule", "encoding": drawn | {"y": y | {"field": "low"}, "y2": {"field": "high"}}},
+        error_bars(drawn, "one standard error"),
         {
             "mark": {"type": "circle", "size": 55, "opacity": 1},
             "encoding": drawn | {"tooltip": [{"field": "method"}, *tips]},
         },
     ]
-    subtitle += "; bars: one standard error"
     if budget is not None:
-        subtitle += "; dashed: the budget"
-        line = {"type": "rule", "color": "#c0392b", "strokeDash": [5, 4]}
-        layers.append({"data": {"values": [{"added": budget}]}, "mark": line, "encoding": {"y": y}})
+        layers.append(limit_line(y, budget, "budget"))
     return panel(title, subtitle, points) | {"layer": layers}
 
 
@@ -193,6 +191,26 @@ def bars_by_layer(rows: list[Row], column: str, title: str, axis_title: str) -> 
         "height": 200,
         "mark": {"type": "bar", "color": "#4c78a8", "tooltip": True},
         "encoding": {"x": x, "y": y},
+    }
+
+
+def error_bars(encoding: Spec, meaning: str) -> Spec:
+    """Return a layer that draws each point's `low` to `high`."""
+    ends = {"y": encoding["y"] | {"field": "low"}, "y2": {"field": "high"}}
+    return {
+        "mark": "rule",
+        "transform": [{"calculate": repr(meaning), "as": "bars"}],
+        "encoding": encoding | ends | {"opacity": BARS_LEGEND},
+    }
+
+
+def limit_line(y: Spec, value: float, name: str) -> Spec:
+    legend = {"title": None, "orient": "bottom", "symbolType": "stroke", "symbolDash": [4, 2]}
+    stroke = {"field": "limit", "type": "nominal", "scale": {"range": [TARGET]}, "legend": legend}
+    return {
+        "data": {"values": [{y["field"]: value, "limit": name}]},
+        "mark": {"type": "rule", "strokeDash": [5, 4]},
+        "encoding": {"y": y, "stroke": stroke},
     }
 
 

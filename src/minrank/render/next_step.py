@@ -1,5 +1,6 @@
 """The command that moves a result on: one that worked in its folder before, with some keys changed."""
 
+import json
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ class Repeat:
     command: Invocation | None
     """None is a call from Python."""
     changes: Settings = field(default_factory=dict)
-    """A list of values is swept."""
+    """A list of values is swept, and a tuple is one key's several values."""
 
     def line(self, out: str) -> str:
         """`out` is already quoted for a shell.
@@ -48,10 +49,13 @@ class Repeat:
     def names_folders(self) -> bool:
         arguments = self.command.arguments if self.command else []
         words = (word for word in arguments if not word.lstrip("+").startswith("out="))
-        return any({"/", "\\"} & {*word.split("=", 1)[-1]} for word in words)
+        values = [*(word.split("=", 1)[-1] for word in words), *map(str, self.changes.values())]
+        return any("/" in value or "\\" in value for value in values)
 
 
 def _as_typed(value: object) -> str:
+    if isinstance(value, tuple):
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     if not isinstance(value, list):
         return show(value)
     is_range = len(value) > 4 and value == list(range(len(value)))
@@ -68,12 +72,19 @@ class Instruction:
         return f"{self.text}\n  {self.command}" if self.command else self.text
 
 
+def _in_the_terminal(purpose: str) -> Instruction:
+    why = "This prints the command, which names folders that a report leaves out:"
+    return Instruction(f"{purpose}, go to this report's folder. {why}", "minrank report .")
+
+
 @dataclass(frozen=True)
 class NextStep:
     purpose: str
     """Such as "To resume it"."""
     out: Path
     repeats: Sequence[Repeat]
+    inside: str = ""
+    """A folder in `out` for the command's results, where they are of another kind."""
 
     def __str__(self) -> str:
         return str(self.instruction(Path.cwd()))
@@ -90,24 +101,24 @@ class NextStep:
                 working_folder = folder
             is_inside = working_folder and self.out.is_relative_to(working_folder)
             out = self.out.relative_to(working_folder or "") if is_inside else self.out
-            parts.append(repeat.line(shlex.quote(str(out))))
+            parts.append(repeat.line(shlex.quote(str(out / self.inside))))
         return self._saying(" && ".join(parts), str(self.out))
 
     def shared_instruction(self) -> Instruction:
         """For a file in `out` that goes to other people, and so names no folder above it."""
         typed = [(repeat, Path(repeat.command.folder)) for repeat in self.repeats if repeat.command]
+        if any(repeat.names_folders for repeat in self.repeats) and not typed:
+            return _in_the_terminal(self.purpose)
         if not typed:
             return self._saying("", self.out.name)
         folder = typed[0][1]
         if not self.out.is_relative_to(folder) or any(
             repeat.names_folders or own != folder for repeat, own in typed
         ):
-            why = "This prints the command, which names folders that a report leaves out:"
-            return Instruction(
-                f"{self.purpose}, go to this report's folder. {why}", "minrank report ."
-            )
+            return _in_the_terminal(self.purpose)
+        out = f"$OLDPWD/{self.inside}".removesuffix("/")
         up = "/".join(".." for _ in self.out.relative_to(folder).parts) or "."
-        line = " && ".join([f"cd {up}", *(repeat.line('"$OLDPWD"') for repeat, _ in typed)])
+        line = " && ".join([f"cd {up}", *(repeat.line(f'"{out}"') for repeat, _ in typed)])
         return self._saying(line, self.out.name, " in this report's folder")
 
     def _saying(self, command: str, out: str, where: str = "") -> Instruction:

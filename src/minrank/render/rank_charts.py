@@ -86,7 +86,9 @@ def rank_curve(verdicts: Sequence[Verdict], names: Sequence[str] = ()) -> Spec:
         for row in verdict.ranks
         if row.limit
     ]
-    values = [*(p[key] for p in points for key in ("low", "high")), *(p["limit"] for p in limits)]
+    # Too small a test set leaves a limit open, and so draws no bar.
+    ends = (p[key] for p in points for key in ("low", "median", "high") if p[key] is not None)
+    values = [*ends, *(p["limit"] for p in limits)]
     x = size_axis("rank", noun, ranks, spread=15)
     y = value_axis("median", metric_name(verdicts[0].metric), [*values, *targets.values()])
     colour = colours("setting", names) if is_named else alt.value(PLAIN)

@@ -189,16 +189,10 @@ class Results:
         }
         return Page(__package__, "answer.html", values)
 
-    def plain_page(self, exhibits: Exhibits, subtitle: str = "") -> Page:
-        page = self.page(shared=True)
-        return replace(page, values=page.values | {"next_step": None})
-
     def write_report(self) -> None:
-        with blaming(self.folder.path):
-            page, step = self.page(shared=True), self.next_step()
-            values = page.values | {"next_step": step and step.shared_instruction()}
-            text = replace(page, values=values).standalone()
-        write_derived(self.folder.report, text)
+        page, step = self.page(shared=True), self.next_step()
+        values = page.values | {"next_step": step and step.shared_instruction()}
+        write_derived(self.folder.report, replace(page, values=values).standalone())
 
     def next_step(self) -> NextStep | None:
         """Return what moves on a result that is stopped, undecided or unconfirmed."""

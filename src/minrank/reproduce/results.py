@@ -53,7 +53,8 @@ class ReproductionResults(Results):
             said += [] if summary["complete"] else [_UNFINISHED]
         if not self.charts_file.exists():
             self._write_charts(charts)
-        self.write_report()
+        with blaming(self.folder.summary):
+            self.write_report()
         write_derived(self.table, csv_text(claims, _COLUMNS))
         return "\n".join(said), summary["complete"] and not any(map(_failed, claims))
 

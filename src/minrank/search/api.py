@@ -14,7 +14,7 @@ from minrank.errors import MinrankError
 from minrank.launch.plan import PlannedRun
 from minrank.models.user import size_argument
 from minrank.search.keys import SearchKeys
-from minrank.search.results import SearchResults
+from minrank.search.results import RUNNING, SearchResults
 from minrank.search.state import SearchState
 from minrank.search.study import Trial
 from minrank.store.files import DamagedFile
@@ -174,7 +174,7 @@ def _rounds(
             state.study.fits = stored_fits(results.folder, state.spec, execution.note)
 
     def write_facts(running: Collection[SearchState]) -> None:
-        unfinished = dict.fromkeys(running, "it is running, or was interrupted") | stopped
+        unfinished = dict.fromkeys(running, RUNNING) | stopped
         results.write_facts([state.facts(unfinished.get(state)) for state in states], earlier)
 
     while True:

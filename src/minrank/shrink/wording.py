@@ -80,6 +80,10 @@ def rerun(shrink: Shrink) -> tuple[str, Settings] | None:
         return None
     budget, tokens, context = (shrink.settings[key] for key in ("loss_budget", "tokens", "context"))
     missed = [row for row in found.losses if not row["within_budget"]]
+    others = {own["name"] for own in shrink.texts if own["key"] == "test_text"}
+    if any(row["text"] in others and not _is_undecided(row, budget) for row in missed):
+        every = tuple(own["path"] for own in shrink.texts)
+        return "To fit on the test texts too", {"text": every, "test_text": ()}
     used = sum(found.tokens[part] for part in ("fit", "choose", "test"))
     has_more_text = tokens and used + context > tokens
     if has_more_text and all(_is_undecided(row, budget) for row in missed):

@@ -3,8 +3,8 @@
 from typing import Any
 
 from minrank.pretrained.files import Row
-from minrank.pretrained.results import Publication, bars_by_layer, panel
-from minrank.render.charts import TARGET, Charts
+from minrank.pretrained.results import Publication, bars_by_layer, error_bars, limit_line, panel
+from minrank.render.charts import Charts
 from minrank.render.results import Exhibits
 from minrank.render.view import Spec
 from minrank.shrink.files import ModuleFindings, ModuleShrink
@@ -96,15 +96,13 @@ def _metric_by_size(shrink: ModuleShrink, found: ModuleFindings) -> Spec:
     }
     layers: list[Spec] = [
         {"mark": "line", "encoding": drawn},
-        {"mark": "rule", "encoding": drawn | {"y": y | {"field": "low"}, "y2": {"field": "high"}}},
+        error_bars(drawn, "one paired standard error"),
         {"mark": {"type": "circle", "size": 55, "opacity": 1, "tooltip": True}, "encoding": drawn},
     ]
-    subtitle = f"on {found.curve[0]['examples']:,} test examples; bars: one paired standard error"
+    subtitle = f"on {found.curve[0]['examples']:,} test examples"
     if tolerance is not None and original is not None:
-        subtitle += "; dashed: the tolerance"
         limit = original + (-tolerance if shrink.settings["higher_is_better"] else tolerance)
-        line = {"type": "rule", "color": TARGET, "strokeDash": [5, 4]}
-        layers.append({"data": {"values": [{"value": limit}]}, "mark": line, "encoding": {"y": y}})
+        layers.append(limit_line(y, limit, "tolerance"))
     return panel("What smaller heads cost", subtitle, points) | {"layer": layers}
 
 
