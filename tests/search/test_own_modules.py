@@ -181,6 +181,13 @@ def test_an_interrupted_run_ends_as_a_whole_one(part, monkeypatch):
     assert resumed.resumed_from == 6 and resumed.history() == whole.history()
 
 
+def test_a_plain_module_trains_alike_with_a_trainer_and_without():
+    model, settings = functools.partial(Head, dropout=0.2), {"trainer.gradient_clip": 0.01}
+    hooked = {"trainer.callbacks": [{"_target_": "lightning.pytorch.Callback"}]}
+    without, under = (train(model, planted(), settings | more) for more in ({}, hooked))
+    assert without.history() == under.history()
+
+
 def test_a_changed_label_or_module_makes_a_new_run():
     data = labelled()
     first = train(lambda rank: Classifier(rank), data, out="out")

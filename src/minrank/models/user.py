@@ -106,6 +106,10 @@ class UserModel(Model):
         task: Any = self.task
         if not task.streams:
             return super().training_step(batch, batch_idx)
+        return self.loss_on(task, batch)
+
+    def loss_on(self, task: Any, batch: Any) -> Tensor:
+        """Return what training minimises on a batch of the user's loaders."""
         prediction, target, loss = self.on_own_batch(batch)
         if loss is None or task.own_loss:
             loss = task.loss(*task.aligned(prediction, target))

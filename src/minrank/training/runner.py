@@ -12,6 +12,7 @@ from minrank.store.out import OutFolder
 from minrank.training import interrupts, processes
 from minrank.training.devices import using_only
 from minrank.training.events import Emit
+from minrank.training.plain_steps import needs_no_trainer, take_plain_steps
 from minrank.training.run_state import RunState, contained, store_failure
 from minrank.training.single_run import train_alone
 from minrank.training.stack import train_stack
@@ -35,7 +36,7 @@ def train_runs(
         for run in runs:
             if not run.done and not interrupts.requested():
                 with contained(run):
-                    train_alone(run)
+                    (take_plain_steps if needs_no_trainer(run) else train_alone)(run)
             if not run.done:
                 run.save()
 

@@ -203,11 +203,11 @@ class _Epoch:
     def _drawn(self) -> Iterator[Any]:
         for index in range(self.first, self.first + self.length):
             # A task that draws its batches then draws the same ones after a resume.
-            _seed(self.run, index, 1)
+            seed_draws(self.run, index, 1)
             yield next(self.batches)
 
 
-def _seed(run: RunState, *place: int) -> None:
+def seed_draws(run: RunState, *place: int) -> None:
     seed = hash((run.spec.seed, *place)) % 2**32  # Only 32 bits count.
     torch.default_generator.manual_seed(seed)
     if run.device.type != "cpu":
@@ -326,7 +326,7 @@ class _Follow(Callback):
             run.save()
         run.model.progress = run.step / run.spec.trainer.max_steps
         # A seed for each step gives dropout the same draws after a resume, and other ones in each process.
-        _seed(run, run.step, *([] if processes.is_first() else [2, processes.rank()]))
+        seed_draws(run, run.step, *([] if processes.is_first() else [2, processes.rank()]))
         # A callback may have brought a scheduler, as StochasticWeightAveraging does.
         if self.sets_rate and not trainer.lr_scheduler_configs:
             for group in trainer.optimizers[0].param_groups:

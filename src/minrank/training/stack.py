@@ -63,7 +63,7 @@ def why_not_stacked(spec: RunSettings) -> str | None:
     """Return what a stack would skip or get wrong for this run, as far as its classes tell."""
     model, task = model_class(spec.model.target)[0], locate("task", spec.task.target)
     if model is UserModel or task.streams:
-        return "your own modules and loaders each get a Trainer"
+        return "they use a module or loaders of your own"
     if issubclass(model, Backbone) and spec.model.arguments.get("dropout"):
         return "dropout needs random draws of its own in each run"
     if spec.trainer.compile:
