@@ -119,6 +119,11 @@ class Ladder:
             if self.truncates and not doubted <= self.fine_tuned:
                 self.fine_tuned |= doubted
                 continue
+            smallest = min(results.by_size.keys() - doubted)
+            if self.scouts and (unlucky := {size for size in doubted if size > smallest}):
+                # Sizes are tested from the top down, so one stuck seed would hide the answer.
+                self.seeds = {s: count for s, count in self.seeds.items() if s not in unlucky}
+                continue
             control = without_attention_so_far(evidence)
             if control and control.meets:  # Attention adds nothing, so no rank is worth more runs.
                 return
@@ -135,7 +140,7 @@ class Ladder:
                 continue
             assert results.enough is not None
             if (
-                (results.enough < top or self.scouts)
+                results.enough < top
                 and upper_steps < _MOST_UPPER_STEPS
                 and self._split_gap_under(results.enough)
             ):
