@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import summary
+from helpers import rows, summary
 
 import minrank
 from minrank.prediction import layer as layer_module
@@ -160,3 +160,21 @@ def test_the_command_stores_and_draws_each_head(cli):
     assert all(words in page for words in ("neither proved nor confirmed", "Head 2, of rank 1"))
     code, _, err = cli("predict", *small, "task.heads=3")
     assert (code, "lists 2 heads" in err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "predicted"),
+    [
+        (["model.heads=2"], 3),
+        (["rank=3", "find.key=model.heads"], 2),
+        ([], None),
+        (["rank=2", "find.key=model.heads"], None),
+    ],
+)
+def test_find_starts_from_the_prediction_where_the_model_can_hold_it(cli, arguments, predicted):
+    small = ["task.dim=6", "task.train_size=200", "task.true_rank=[1,3]", "trainer.max_steps=2"]
+    cli("find", "model=softmax", *small, *arguments, "find.max_runs=4", "find.seeds=1", "out=out")
+    assert summary()["predicted_rank"] == predicted
+    if predicted:
+        first = {row["model.heads" if "rank=3" in arguments else "rank"] for row in rows()}
+        assert str(predicted) in first

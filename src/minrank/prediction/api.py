@@ -21,6 +21,7 @@ from minrank.prediction import Estimator, Family, FamilyChoice
 from minrank.prediction.baselines import WIDEST_BASELINE, other_estimates
 from minrank.prediction.families import Attempt, attempts
 from minrank.prediction.problem import standardised, unusable, without_overlaps
+from minrank.prediction.selection import MOST_HEADS
 from minrank.prediction.spectrum import Spectrum
 from minrank.store.out import PathName
 from minrank.tasks.base import Task
@@ -135,7 +136,7 @@ def _predict_arrays(
     value: Tensor | None = None,
     method: Estimator = "gauss_newton",
     baselines: bool = True,
-    groups: Tensor | None = None,
+    **options: Any,
 ) -> Prediction:
     """Another `method` only replaces the number: whether any model fits is still checked first."""
     if x.ndim != 3 or y.ndim != 3 or x.shape[:2] != y.shape[:2] or not x.numel() or not y.numel():
@@ -154,8 +155,8 @@ def _predict_arrays(
             mixer=mixer,
             causal=causal,
             value=value,
-            groups=groups,
             baselines=method if baselines else None,
+            **options,
         )
     if method == "gauss_newton" or found.predicted_rank is None:
         return found
@@ -209,6 +210,7 @@ def estimate(
     causal: bool | None = None,
     value: Float[Tensor, "d e"] | None = None,
     groups: Int[Tensor, "s"] | None = None,
+    most_heads: int = MOST_HEADS,
     baselines: Estimator | None = None,
 ) -> Prediction:
     """With `causal` None, the data decide whether there is a mask.
@@ -229,7 +231,7 @@ def estimate(
         x, y, groups = x[kept], y[kept], None if groups is None else groups[kept]
     if reason := unusable(x, y, mixer, knows_value=value is not None):
         return Prediction(sentence=f"No rank is predicted: {reason}.{note}")
-    tried = attempts(standardised(x, y, value, groups), mixer, causal)
+    tried = attempts(standardised(x, y, value, groups), mixer, causal, most_heads)
     families = [
         {
             "mixer": a.family,

@@ -58,13 +58,17 @@ class Progress(tqdm):
 
     def __init__(self) -> None:
         form = "predict: {desc}, {n} passes in {elapsed}"
-        super().__init__(desc="fitting", bar_format=form, delay=2, leave=False, disable=None)
+        super().__init__(
+            desc="fitting", bar_format=form, delay=2, miniters=1, leave=False, disable=None
+        )
 
     def stage(self, name: str) -> None:
         self.set_description_str(name, refresh=False)
 
 
-def attempts(problem: Problem, mixer: FamilyChoice, causal: bool | None) -> list[Attempt]:
+def attempts(
+    problem: Problem, mixer: FamilyChoice, causal: bool | None, most_heads: int
+) -> list[Attempt]:
     """Return all that was tried, closest first. At most one has no objection."""
     with Progress() as progress:
         tried = _rough_fits(problem, mixer, causal, progress)
@@ -73,7 +77,9 @@ def attempts(problem: Problem, mixer: FamilyChoice, causal: bool | None) -> list
             # More heads may yet bring softmax closer than the rest.
             if own is softmax or _is_close(own, tried):
                 if own.fit:
-                    _select(own, own.fit, problem, progress)
+                    _select(
+                        own, Selection(own.fit, problem.groups, most_heads, progress.stage), problem
+                    )
                 else:
                     _test_operator(own, problem)
                 if not own.objection and _is_close(own, tried):
@@ -93,7 +99,7 @@ def _rough_fits(
     """Fit one head of each kind. A fit ends early when it cannot catch up with an earlier one."""
     tried: list[Attempt] = []
     rival = math.inf
-    for layer in _layers(problem, mixer, causal, progress):
+    for layer in () if mixer == "fixed_operator" else _layers(problem, mixer, causal, progress):
         progress.stage(f"trying {layer.mixer}")
         fit = with_new_head(layer, [], goal=rival * layer.y.numel())
         tried.append(
@@ -132,8 +138,7 @@ def _layers(
             yield from (replace(layer, mixer=family, causal=mask) for mask in masks)
 
 
-def _select(attempt: Attempt, start: Fit, problem: Problem, progress: Progress) -> None:
-    selection = Selection(start, problem.groups, progress.stage)
+def _select(attempt: Attempt, selection: Selection, problem: Problem) -> None:
     try:
         selection.run()
         attempt.objection, attempt.linear_path = None, selection.has_path()

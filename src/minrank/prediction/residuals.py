@@ -8,6 +8,8 @@ from torch import Tensor
 
 from minrank.prediction.layer import Fit, inverse_root, least_squares, with_one
 
+_SEQUENCES_AT_ONCE = 32
+
 _LIMIT = 5.0
 """The most standard deviations that a check may be off by."""
 
@@ -91,7 +93,10 @@ def _within_groups(x: Tensor, residual: Tensor, groups: Tensor) -> float:
         if len(rows) > 1:
             features, own = with_one(x[rows]), residual[rows]
             total = features.flatten(0, 1).T @ own.flatten(0, 1)
-            alone = ((features @ features.mT) * (own @ own.mT)).sum((1, 2)).double()
+            parts = zip(
+                features.split(_SEQUENCES_AT_ONCE), own.split(_SEQUENCES_AT_ONCE), strict=True
+            )
+            alone = torch.cat([(f @ f.mT * (r @ r.mT)).sum((1, 2)) for f, r in parts]).double()
             agreement += (total.square().sum() - alone.sum()).item()
             variance += 2 * (alone.sum() ** 2 - alone.square().sum()).item() / total.numel()
     return agreement / variance**0.5 if variance else 0.0

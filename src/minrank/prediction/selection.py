@@ -126,8 +126,10 @@ def _clear_rank(fit: Fit, index: int) -> int:
 class Selection:
     """Takes a rough fit of one head to the heads and ranks that the data need, or raises `Refusal`."""
 
-    def __init__(self, fit: Fit, groups: Tensor | None, stage: Callable[[str], object]) -> None:
-        self.fit, self.groups, self.stage = fit, groups, stage
+    def __init__(
+        self, fit: Fit, groups: Tensor | None, most_heads: int, stage: Callable[[str], object]
+    ) -> None:
+        self.fit, self.groups, self.most_heads, self.stage = fit, groups, most_heads, stage
         self.weighting = torch.eye(fit.residual.shape[-1])
         """The fit is of Y times this, which evens out the noise."""
         self._unweighted = fit.layer
@@ -216,7 +218,8 @@ class Selection:
         layer, heads = self.fit.layer, len(self.fit.heads) + 1
         return (
             layer.value is None
-            and heads <= min(MOST_HEADS, MOST_HEADS_TIMES_WIDTH // layer.x.shape[-1])
+            and heads
+            <= min(self.most_heads, MOST_HEADS, MOST_HEADS_TIMES_WIDTH // layer.x.shape[-1])
             and _EQUATIONS_PER_PARAMETER * (self.fit.parameters + _head_size(layer))
             <= layer.y.numel()
         )

@@ -15,6 +15,7 @@ from minrank.models.backbone import Backbone
 from minrank.models.pretraining import Transformers
 from minrank.models.user import UserModel, arguments_of
 from minrank.prediction.api import predict_task
+from minrank.prediction.selection import MOST_HEADS
 from minrank.search.bracket import Bracket
 from minrank.search.descent import bracket_rounds, descend, make_safe, next_size_from_scratch
 from minrank.search.keys import SearchKeys, SearchMethod
@@ -28,8 +29,9 @@ from minrank.tasks.base import Task
 from minrank.verdicts.evidence import SearchFacts
 from minrank.verdicts.verdict import Verdict
 
-# Past this width, or these sequences, a prediction takes longer than the runs that it would save.
-_WIDEST_PREDICTED, _MOST_PREDICTED = 32, 50_000
+_NARROW = 32
+_MOST_PREDICTED = 50_000 * _NARROW**2
+"""Past this many sequences times width squared, a prediction takes longer than the runs it saves."""
 _SEEDS, _SEEDS_FOR_INTERVALS = 2, 4
 _VALIDATION = 0.2
 _SHORT_CONVOLUTION = 3
@@ -270,14 +272,27 @@ class SearchState:
         return "bracket" if obstacle else "descent", obstacle
 
     def _predict(self, task: Task) -> int | None:
-        family = self.model.traits.family
-        wanted = self.search.predict and self.key == "rank" and task.size <= _MOST_PREDICTED
-        if wanted and family and self.signature.input_size <= _WIDEST_PREDICTED:
-            with suppress(MinrankError):
-                causal = getattr(self.model, "causal", False)
-                return predict_task(
-                    task, mixer=family, causal=causal, baselines=False
-                ).predicted_rank
+        """Return the rank or the heads that the data need, if the model has enough of the other."""
+        family, heads = self.model.traits.family, getattr(self.model, "heads", 1)
+        affordable = task.size * max(_NARROW, self.signature.input_size) ** 2 <= _MOST_PREDICTED
+        if not (
+            self.search.predict and self.key in ("rank", "model.heads") and family and affordable
+        ):
+            return None
+        if self.key == "model.heads":
+            if family != "softmax":
+                return None
+            heads = self.search.max_rank or MOST_HEADS
+        causal = getattr(self.model, "causal", False)
+        with suppress(MinrankError):
+            found = predict_task(
+                task, mixer=family, causal=causal, most_heads=heads, baselines=False
+            )
+            # These models have no linear path.
+            if found.head_ranks and not found.linear_path:
+                if self.key == "rank":
+                    return found.predicted_rank
+                return len(found.head_ranks) if found.head_ranks[0] <= self.spec.rank else None
         return None
 
     def _sizes(self, changes: Changes) -> list[int]:
