@@ -51,6 +51,8 @@ nav:
       - Searching: how-to/find.md
       - how-to/your-module.md
       - how-to/your-data.md
+      - how-to/sentences.md
+      - how-to/forecasts.md
       - how-to/extending.md
       - how-to/language-models.md
       - how-to/shrink.md

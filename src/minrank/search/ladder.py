@@ -130,6 +130,7 @@ class Ladder:
             may_help = (
                 not control or evidence.sign * (control.interval.estimate - results.target) > 0
             )
+            most_seeds = _MOST_SEEDS if may_help else _MOST_SEEDS // 2
             failing = _likely_too_small(results, evidence.sign)
             if failing and self._split_gap_under(min(s for s in self.seeds if s > failing)):
                 continue
@@ -149,7 +150,7 @@ class Ladder:
             if failing and self._add_from_scratch(failing):
                 self._add_from_scratch(self._next_to_start(failing, results.enough))
                 continue
-            if not (may_help and self._add_seeds(results)) and not self._add_from_scratch(
+            if not self._add_seeds(results, most_seeds) and not self._add_from_scratch(
                 results.enough
             ):
                 return
@@ -251,7 +252,7 @@ class Ladder:
             return enough
         return max((size for size in self.seeds if size < failing), default=failing)
 
-    def _add_seeds(self, results: SizeResults) -> bool:
+    def _add_seeds(self, results: SizeResults, most: int) -> bool:
         """Double the seeds of an undecided size at either end, if by its estimate that decides it."""
         top = self.reference.rank
         for size in dict.fromkeys(results.undecided[-1:] + results.undecided[:1]):
@@ -260,7 +261,7 @@ class Ladder:
             decides = not hoped.lower <= results.target <= hoped.upper
             was_open = interval.lower <= results.target <= interval.upper
             affordable = self.study.spent() + 3 * count <= self.most_runs
-            if was_open and decides and count <= _MOST_SEEDS and affordable:
+            if was_open and decides and count <= most and affordable:
                 self.seeds[size], self.seeds[top] = count, max(count, self.seeds[top])
                 return True
         return False
