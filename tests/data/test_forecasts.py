@@ -95,6 +95,14 @@ def test_dates_read_the_same_however_they_are_written(form):
     assert "1 gap, " in forecast().describe()
 
 
+@pytest.mark.quick
+def test_a_date_and_a_time_in_two_columns_are_one_series():
+    dates = hours(600)
+    saved(Date=[date.date() for date in dates], Time=[date.time() for date in dates], v=WALK)
+    clean = forecast(saved("clean.csv", date=dates, v=WALK))
+    torch.testing.assert_close(windows(forecast()), windows(clean))
+
+
 MONTHS = [(1990 + month // 12, month % 12 + 1) for month in range(300)]
 WORKING_DAYS = np.busday_offset("2021-01-04", np.arange(300))
 

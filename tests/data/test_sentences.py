@@ -193,7 +193,7 @@ def test_keys_that_do_not_fit_are_refused(keys, cause):
 
 @pytest.mark.quick
 def test_a_row_for_each_word_is_still_a_sequence():
-    rows = [{"sentence": i // 4, "text": FILLERS[i % 9], "label": i % 3} for i in range(200)]
+    rows = [{"sentence": f"s{i // 4}", "word": FILLERS[i % 9], "label": i % 3} for i in range(200)]
     task = FileTask(path=saved(rows))
     assert (task.signature.seq_len, task.signature.sentences, task.recipe) == (4, False, {})
     with pytest.raises(MinrankError, match="seq_len is not read by task=file"):

@@ -162,6 +162,8 @@ class Forecast:
         fix = "Give more rows, or lower seq_len or task.horizon."
         if series.suffixes is not None:
             need = f"{self.seq_len + each:,} rows in a row for training, and {each:,} for each later set"
+        if empty := int(np.isnan(series.values[:, series.targets]).all(1).sum()):
+            need += f". {empty:,} of its rows have no target"
         if series.stretch[-1] > series.series[-1]:
             longest = np.bincount(series.stretch).max()
             need += f". No window spans a gap in the times, and at most {longest:,} rows lie between two"

@@ -22,6 +22,7 @@ from minrank.data.files import TABLES, format_of
 from minrank.data.layout import Dataset, Subset, Targets
 from minrank.data.roles import (
     COUNTERS,
+    USUAL_NAMES,
     Casting,
     ColumnKeys,
     command,
@@ -80,10 +81,14 @@ def has_sentences(table: FileTable, keys: ColumnKeys) -> bool:
         return True
     casting = Casting(table, keys)
     found = _text_candidates(casting)
-    others = [column for column in casting.free if column not in found]
     columns = casting.given.get("input_columns", casting.free)
-    has_lists = any(column.depth for column in columns)
-    return bool(found) and not (keys.sequence_column or has_lists or names_repeat(table, others))
+    if not found or keys.sequence_column or any(column.depth for column in columns):
+        return False
+    # A column named sentence may hold copies of texts, or name the sequence of other inputs.
+    no_inputs = "|".join([*USUAL_NAMES["target_columns"], *USUAL_NAMES["split_column"], COUNTERS])
+    is_alone = len([column for column in casting.free if not matching([column], no_inputs)]) == 1
+    others = [column for column in casting.free if not (is_alone and column in found)]
+    return not names_repeat(table, others)
 
 
 def _text_candidates(casting: Casting) -> list[Column]:

@@ -1,6 +1,6 @@
 """Reads a table of one or more long series, in the order of time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,10 +18,11 @@ from minrank.data.roles import (
     unclear,
 )
 from minrank.data.table import Column, FileTable
-from minrank.data.times import Clock, gaps, read_clock, time_candidates
+from minrank.data.times import Clock, gaps, is_time_of_day, read_clock, time_candidates
 from minrank.errors import MinrankError, counted
 
 _SERIES_NAMES = (*USUAL_NAMES["sequence_column"], r"(unique|item)_?id")
+_SHARED = 0.75
 _SUGGESTED_LENGTH, _SUGGESTED_HORIZON, _ROWS_TO_A_STEP_AHEAD = 96, 24, 200
 
 
@@ -71,7 +72,12 @@ def read_series(table: FileTable, keys: ColumnKeys, max_gap: float | None) -> Se
     values = [table.values(c, fix="" if c in targets else fix, gaps=True)[order] for c in inputs]
     table.check_decimal_marks(inputs)
     suffixes = split_suffixes(table, split)
-    uses = {"series": [name], "times": [clock.column], "inputs": inputs, "targets": targets}
+    uses = {
+        "series": [name],
+        "times": [clock.column, clock.time_of_day],
+        "inputs": inputs,
+        "targets": targets,
+    }
     return Series(
         values=np.column_stack(values),
         names=[column.name for column in inputs],
@@ -98,8 +104,14 @@ def _name_and_clock(casting: Casting) -> tuple[Column | None, Clock]:
         if (repeat := _first_repeat(ids, clock.times)) is None:
             casting.take([column])
             return name, clock
-        words = [c for c in plain if not name and c != column and not table.numeric_fraction(c)]
-        for other in words:
+        for other in (c for c in casting.free if c != column and is_time_of_day(table, c)):
+            clock = read_clock(table, column, other)
+            if _first_repeat(ids, clock.times) is None:
+                casting.take([column, other])
+                return name, replace(clock, time_of_day=other)
+        # A few repeated times are slips, and no sign of several series.
+        is_shared = not name and len(np.unique(clock.times)) <= _SHARED * rows
+        for other in (c for c in plain if is_shared and c != column and _has_names(table, c)):
             if _first_repeat(_numbered(table, other), clock.times) is None:
                 casting.take([column, other])
                 return other, clock
@@ -114,6 +126,10 @@ def _name_and_clock(casting: Casting) -> tuple[Column | None, Clock]:
             )
     # A table of one column has an empty row where a value is missing.
     return name, Clock(np.diff(table.row_numbers, prepend=0).clip(min=1).cumsum())
+
+
+def _has_names(table: FileTable, column: Column) -> bool:
+    return all(any(map(str.isalpha, text)) for text in table.first_texts(column) or [""])
 
 
 def _numbered(table: FileTable, name: Column | None) -> np.ndarray:

@@ -18,6 +18,7 @@ _DAY = 86400.0
 _SATURDAY = 2  # Days since Thursday, 1 January 1970.
 _DAYS_BEFORE_1970 = 719163
 _COMPACT_DATE = r"(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:[0-2]\d|3[01])?"
+_TIME_OF_DAY = r"\d\d?:\d\d(:[\d.]+)?( ?[AaPp][Mm])?"
 _QUARTER = r"(\d{4})[ -]?[Qq]([1-4])"
 _FEWEST_TO_MISS_WEEKENDS = 15
 
@@ -29,6 +30,7 @@ class Clock:
     times: np.ndarray
     column: Column | None = None
     skips_weekends: bool = False
+    time_of_day: Column | None = None
 
 
 def time_candidates(table: FileTable, free: list[Column]) -> list[Column]:
@@ -51,10 +53,17 @@ def has_dates(table: FileTable, column: Column) -> bool:
         return False
 
 
-def read_clock(table: FileTable, column: Column) -> Clock:
-    if (microseconds := table.iso_times(column)) is not None:
+def is_time_of_day(table: FileTable, column: Column) -> bool:
+    return all(re.fullmatch(_TIME_OF_DAY, text) for text in table.first_texts(column, 5) or [""])
+
+
+def read_clock(table: FileTable, column: Column, time_of_day: Column | None = None) -> Clock:
+    if time_of_day is None and (microseconds := table.iso_times(column)) is not None:
         return _dated(microseconds / 1e6, column)
-    written, places = np.unique(table.texts(column), return_inverse=True)
+    cells = table.texts(column)
+    if time_of_day:
+        cells = np.char.add(np.char.add(cells, " "), table.texts(time_of_day))
+    written, places = np.unique(cells, return_inverse=True)
     texts = written.tolist()
     if all(re.fullmatch(_COMPACT_DATE, text) for text in texts):
         texts = [f"{text[:4]}-{text[4:6]}-{text[6:] or '01'}" for text in texts]
