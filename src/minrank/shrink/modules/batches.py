@@ -173,8 +173,7 @@ def parts_of(data: Any, chooses: bool) -> tuple[dict[str, Part], list[str]]:
         parts |= _carved(parts["train"], missing)
         notes.append(
             f"The {' and '.join(missing)} examples were held out of the data given for fitting. "
-            "If the model was trained on those, give new ones: "
-            'data={"train": ..., "validation": ..., "test": ...}.'
+            "If the model was trained on those, give new ones as parts of their own."
         )
     if chooses:
         three_parts(parts)

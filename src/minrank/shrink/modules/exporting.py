@@ -24,6 +24,7 @@ from minrank.shrink.modules.graph import ForwardPass, symbols
 Forward = Callable[..., Sequence[Tensor]]
 """Takes the tensors of a batch, and returns those of the output."""
 
+_FEW = 3
 _EXPORT_FIX = (
     "Its forward pass must not depend in Python on the values in a tensor: use torch.where or "
     "torch.cond there."
@@ -137,7 +138,7 @@ class ExportedModule:
                 f"{name} returns a {type(odd[0]).__name__}, which an export cannot. Wrap it in a "
                 "module that returns only tensors, or turn its cache off."
             )
-        self.example = self._widened(example)
+        self.example = self._widened(self._cropped(example))
         try:
             with users_code(f"{name} cannot be exported"):
                 self.forward = ForwardPass(self._exported(self._flat).module(), self.example)
@@ -182,11 +183,17 @@ class ExportedModule:
             return self(*inputs)
         return None
 
+    def _cropped(self, example: list[Tensor]) -> list[Tensor]:
+        """Finding and checking attention take a few examples as well as many."""
+        count = example[0].shape[:1]
+        few = [x[:_FEW] if x.ndim and x.shape[:1] == count else x for x in example]
+        return few if self.takes(few) else example
+
     def _widened(self, example: list[Tensor]) -> list[Tensor]:
         """An export fixes any size that is 1 in its example: a batch of one, or a single token."""
         for axis in (0, 1):
             wider = [
-                torch.cat([x] * 3, axis)
+                torch.cat([x] * _FEW, axis)
                 if x.ndim > axis and x.shape[axis] == 1 and (axis == 0 or x.ndim <= 3)
                 else x
                 for x in example
@@ -213,7 +220,7 @@ class ExportedModule:
             # On a GPU, a position past a table's end would stop the process.
             longer = [size + 3] if self.example[0].is_cpu else []
             for new in sorted({1, size // 2 + 1, *longer} - {size}) if size > 1 else ():
-                inputs = resized(self.example, axes, new)
+                inputs = _resized(self.example, axes, new)
                 if (output := self.takes(inputs)) is not None:
                     yield inputs, output
 
@@ -274,7 +281,7 @@ class _Saved(nn.Module):
         return tensors(self.model(*args, **kwargs))
 
 
-def resized(inputs: Sequence[Tensor], axes: Sequence[tuple[int, int]], size: int) -> list[Tensor]:
+def _resized(inputs: Sequence[Tensor], axes: Sequence[tuple[int, int]], size: int) -> list[Tensor]:
     """Crop or repeat the tensors at these places along these axes."""
     inputs = list(inputs)
     for place, axis in axes:

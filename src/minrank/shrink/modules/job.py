@@ -72,6 +72,7 @@ def plan_shrink(
     has_classes = (
         target is not None
         and not target.is_floating_point()
+        and (target.dtype != torch.bool or target.ndim == 1)
         and prediction.shape[:-1] == target.shape
         and prediction.shape[-1] > 1
     )
@@ -81,7 +82,9 @@ def plan_shrink(
     if metric is None and has_classes and prediction.ndim == 2 and has_logits:
         metric = Metric.of("accuracy")
     elif metric is None and target is not None:
-        notes.append("The batches' targets are not used. To judge by them, give metric=.")
+        notes.append(
+            "Each batch's `labels`, or last entry, is a target, and is not used. To judge by it, give metric=."
+        )
     most, sample = settings.test_examples, None
     if metric is not None:
         pair = for_metric(outputs, views, first)

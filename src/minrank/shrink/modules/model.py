@@ -9,17 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from minrank.data.batches import shapes, users_code
+from minrank.data.batches import shapes, tensors, users_code
 from minrank.errors import MinrankError, first_line
 from minrank.pretrained.files import Row
 from minrank.pretrained.losses import ROUNDING
-from minrank.shrink.modules.batches import Batch, read_batch
-from minrank.shrink.modules.exporting import ExportedModule, Forward, distance, resized
+from minrank.shrink.modules.batches import Batch, filled, read_batch
+from minrank.shrink.modules.exporting import ExportedModule, Forward, distance
 from minrank.shrink.modules.finding import HALVES, AttentionLayer, find_attention
 from minrank.shrink.modules.folding import HeadMaps, truncated
 from minrank.shrink.modules.graph import symbols
-
-_PROBED_EXAMPLES = 3
 
 
 class TrainedModule:
@@ -109,9 +107,8 @@ class TrainedModule:
                 f"The batches differ in more than their tensors, as {shapes(given)} does from the "
                 "first. An export fixes all else. Give the same keys, with tensors for what varies."
             )
-        if list(form[1]) != list(self.exported.form[1]):
-            own = {key: given[key] for key in self.exported.form[1]}
-            batch = Batch(read_batch(own, self.module)[1].inputs, batch.target)
+        args, kwargs = filled(form, batch.inputs)
+        batch = Batch(tensors([args, [kwargs[key] for key in self.exported.form[1]]]), batch.target)
         sizes = (batch.inputs[place].shape[axis] for place, axis in self.batch_axes)
         return batch, next(sizes, 1)
 
@@ -158,9 +155,6 @@ class TrainedModule:
             ):
                 own = self.exported(*batch.to(self.device))
             apart = max(apart, self._require_same(self.run(rotated, batch), own, batch))
-        few = resized(self.exported.example, self.batch_axes, _PROBED_EXAMPLES)
-        if self.exported.takes(few):
-            self.exported.example = few
         self.probes, refused = [Batch(self.exported.example)], []
         for inputs, own in self.exported.other_shapes():
             try:
@@ -203,7 +197,9 @@ class TrainedModule:
     @cached_property
     def sha256(self) -> str:
         digest = hashlib.sha256()
-        for name, x in sorted([*self.module.named_parameters(), *self.module.named_buffers()]):
+        # Buffers that are not saved may be caches, which any forward pass changes.
+        weights = {k: x for k, x in self.module.state_dict().items() if isinstance(x, Tensor)}
+        for name, x in sorted(weights.items()):
             digest.update(f"{name}{list(x.shape)}".encode())
             digest.update(x.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()
