@@ -83,7 +83,7 @@ def plan_shrink(
         metric = Metric.of("accuracy")
     elif metric is None and target is not None:
         notes.append(
-            "Each batch's `labels`, or last entry, is a target, and is not used. To judge by it, give metric=."
+            "Each batch has a target (`labels`, or its last entry), which only a metric= would use."
         )
     most, sample = settings.test_examples, None
     if metric is not None:
