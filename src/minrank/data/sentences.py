@@ -128,8 +128,13 @@ def _read(casting: Casting, text: Column, kind: Targets) -> Sentences:
             f"Column {text.name} of {table.path} is both the text and a target. "
             "Change task.target_columns."
         )
-    uses = {"sentences": [text], "targets": columns, "the split": [split], "groups": [group]}
-    notes, suffixes = table.notes + describe_uses(table, uses), split_suffixes(table, split)  # type: ignore[arg-type]
+    uses: dict[str, Sequence[Column | None]] = {
+        "sentences": [text],
+        "targets": columns,
+        "the split": [split],
+        "groups": [group],
+    }
+    notes, suffixes = table.notes + describe_uses(table, uses), split_suffixes(table, split)
     targets, scored = None, np.zeros(len(suffixes), bool)
     if columns:
         targets = target_values(table, columns, kind)

@@ -1,5 +1,6 @@
 """Reads a table of one or more long series, in the order of time."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -72,11 +73,12 @@ def read_series(table: FileTable, keys: ColumnKeys, max_gap: float | None) -> Se
     values = [table.values(c, fix="" if c in targets else fix, gaps=True)[order] for c in inputs]
     table.check_decimal_marks(inputs)
     suffixes = split_suffixes(table, split)
-    uses = {
+    uses: dict[str, Sequence[Column | None]] = {
         "series": [name],
         "times": [clock.column, clock.time_of_day],
         "inputs": inputs,
         "targets": targets,
+        "the split": [split],
     }
     return Series(
         values=np.column_stack(values),
@@ -86,7 +88,7 @@ def read_series(table: FileTable, keys: ColumnKeys, max_gap: float | None) -> Se
         stretch=np.append(0, breaks.cumsum()),
         times=times,
         suffixes=suffixes[order] if split else None,
-        notes=table.notes + describe_uses(table, uses | {"the split": [split]}) + notes,  # type: ignore[operator]
+        notes=table.notes + describe_uses(table, uses) + notes,
         validation_source=validation_source(table, split, suffixes),
         reading_bytes=reading_bytes,
     )

@@ -106,12 +106,12 @@ def write(statement: says.Statement, size_key: str, metric: str) -> Line:
                 "Baselines:", f"the reference's test loss is {reference:.4g}, against {others}."
             )
         case says.Accuracies(reference=reference, baselines=baselines):
-            others = [
+            each = [
                 f"{baselines[key]:.1%} for {name}"
                 for key, name in _BASELINES.items()
                 if key in baselines
             ]
-            against = f", against {_joined(others)}" if others else ""
+            against = f", against {_joined(each)}" if each else ""
             return Line("Accuracy:", f"{reference:.1%} for the reference{against}.")
         case says.WithoutAttention():
             return Line("Without attention:", _without_attention(statement, metric))
