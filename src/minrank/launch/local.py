@@ -1,7 +1,7 @@
 """The launchers for this machine."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from minrank.config.own_code import code_held
@@ -15,6 +15,7 @@ from minrank.store.out import OutFolder
 from minrank.training import interrupts
 from minrank.training.devices import Slot, cores, slots, try_gpu
 from minrank.training.events import Emit
+from minrank.training.run_state import store_failure
 from minrank.training.stack import why_not_stacked
 
 # Past this, a stack gains no speed. It also keeps stacks within any GPU's memory.
@@ -56,7 +57,7 @@ class _Local(Launcher):
     ) -> None:
         """Callers that share this machine each give another `turn`, and so begin on other GPUs."""
         alike = defaultdict(list)
-        for run in runs:
+        for run in _fitting(runs, folder, emit):
             alike[run.spec.trainer.accelerator, str(run.spec.trainer.devices)].append(run)
         with interrupts.deferred():
             for own in alike.values():
@@ -78,6 +79,17 @@ class _Local(Launcher):
 
     def _groups(self, runs: Sequence[PlannedRun], workers: int, emit: Emit) -> list[RunGroup]:
         return [RunGroup([run.spec], stacked=False) for run in runs]
+
+
+def _fitting(runs: Sequence[PlannedRun], folder: OutFolder, emit: Emit) -> Iterator[PlannedRun]:
+    """A cluster's job sees its devices only now. A run that they cannot take fails alone."""
+    for run in runs:
+        try:
+            slots(run.spec.trainer, run.gpu_bytes)
+        except MinrankError as error:
+            store_failure(run.spec, folder, emit, str(error))
+        else:
+            yield run
 
 
 def _describe(slot: Slot, node: Node) -> str:

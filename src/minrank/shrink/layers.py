@@ -218,6 +218,7 @@ def load_pretrained(
             dtype=dtype,
             device_map=device_map(place),
             use_safetensors=True,
+            use_kernels=False,
             trust_remote_code=False,
             local_files_only=True,
             output_loading_info=True,
