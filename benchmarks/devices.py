@@ -4,7 +4,8 @@
     NODES=2 slurm/with-local-cluster python benchmarks/devices.py --slurm [SETTING ...]
 
 By default it trains a small Llama on Python's own documentation. To kill is to send SIGKILL to one of
-the two processes after their first checkpoint, and then to repeat the command.
+the two processes once they have saved an evaluation, and then to repeat the command. One process
+that adds up half batches shows what rounding alone does.
 """
 
 import argparse
@@ -22,7 +23,7 @@ import minrank
 TRAIN = [sys.executable, "-m", "minrank", "train", "-m", "logger=csv", "trainer.accelerator=cpu"]
 TRAIN += ["trainer.early_stop=false", "trainer.checkpoint_seconds=0.5"]
 LLAMA = ["model=transformers", "rank=8", "task=text", "seq_len=32", "trainer.batch_size=8"]
-LLAMA += ["trainer.max_steps=200", "trainer.eval_every=100"]
+LLAMA += ["trainer.max_steps=200", "trainer.eval_every=50"]
 
 
 def workers(out: Path) -> list[psutil.Process]:
@@ -35,13 +36,17 @@ def workers(out: Path) -> list[psutil.Process]:
     return [own for own in named if own.parent() in named]
 
 
+def has_saved_a_step(out: Path) -> bool:
+    return any(len(file.read_text().splitlines()) > 2 for file in out.glob("runs/*/history.csv"))
+
+
 def train(out: Path, settings: list[str], *, kill: bool = False) -> minrank.Run:
     command = [*TRAIN, *settings, f"out={out}"]
     if kill:
         with subprocess.Popen(
             command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         ) as first:
-            while first.poll() is None and not any(out.glob("runs/*/checkpoint.pt")):
+            while first.poll() is None and not has_saved_a_step(out):
                 time.sleep(0.05)
             workers(out)[-1].kill()
         print(f"  exit {first.returncode}: {minrank.load_sweep(out).runs[0].cause}")
@@ -52,6 +57,7 @@ def train(out: Path, settings: list[str], *, kill: bool = False) -> minrank.Run:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--slurm", action="store_true")
+    parser.add_argument("--float64", action="store_true")
     parser.add_argument("settings", nargs="*")
     arguments = parser.parse_args()
     cases = {"two processes": ["trainer.devices=2"]}
@@ -62,8 +68,13 @@ def main() -> None:
         text = Path(folder, "text.txt")
         text.write_text("\n".join(topics.values())[:100_000], encoding="utf-8")
         settings = arguments.settings or [*LLAMA, f"task.path={text}"]
-        one = train(Path(folder, "one"), settings).metrics["loss"]
+        settings += ["trainer.precision=64"] * arguments.float64
+        alone = train(Path(folder, "one"), settings)
+        one, half = alone.metrics["loss"], alone.settings["trainer.batch_size"] // 2
         print(f"one process: loss {one:.6f}", flush=True)
+        in_halves = [f"trainer.batch_size={half}", "trainer.accumulate_grad_batches=2"]
+        rounded = train(Path(folder, "halves"), [*settings, *in_halves]).metrics["loss"]
+        print(f"one process, adding up half batches: off by {abs(rounded - one):.1e}", flush=True)
         for number, (name, more) in enumerate(cases.items()):
             for kill in (False, True):
                 run = train(Path(folder, f"{number}-{kill}"), [*settings, *more], kill=kill)

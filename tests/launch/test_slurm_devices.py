@@ -83,6 +83,12 @@ def test_each_run_over_several_devices_gets_a_job_of_its_shape(cli):
 @pytest.mark.quick
 def test_a_gpu_jobs_activations_are_not_held_against_the_host(cli):
     large = [*SLURM, "hydra.launcher.dry_run=true", "seq_len=1024", "trainer.batch_size=512"]
-    large += ["task=mqar", "model=softmax", "task.train_size=600", "model.heads=4"]
+    large += [
+        "task=mqar",
+        "model=softmax",
+        "task.train_size=600",
+        "task.vocab_size=2048",
+        "model.heads=4",
+    ]
     assert "the limit is the 2.1 GB" in cli(*large)[2]
     assert cli(*large, "hydra.launcher.gpus_per_node=1")[0] == 0

@@ -17,7 +17,15 @@ from minrank.config.schema import check_value, from_keys
 from minrank.data.textfile import TextFile
 from minrank.errors import MinrankError, counted
 from minrank.pretrained.files import PretrainedFolder, PretrainedSettings, Row
-from minrank.pretrained.loading import Vet, load, naming_memory, quietly, transformers
+from minrank.pretrained.loading import (
+    Vet,
+    find_device,
+    full_precision,
+    load,
+    naming_memory,
+    quietly,
+    transformers,
+)
 from minrank.pretrained.model import LoadedModel
 from minrank.pretrained.windows import TextWindows
 from minrank.render import vega
@@ -26,6 +34,7 @@ from minrank.store.out import OutFolder, PathName, nearby, out_path
 from minrank.store.provenance import provenance
 from minrank.tracking.loggers import CsvLogger, WandbLogger
 from minrank.tracking.publisher import Publisher
+from minrank.training.devices import using_only
 
 AnyLogger = WandbLogger | CsvLogger
 AnySettings = TypeVar("AnySettings", bound=PretrainedSettings)
@@ -63,7 +72,7 @@ class PretrainedJob:
     @contextmanager
     def loading(self, settings: PretrainedSettings, vet: Vet | None = None) -> Iterator[None]:
         """Load a language model, and work on it."""
-        with quietly(), self.working():
+        with quietly(), self.working(), full_precision(), using_only(find_device(settings.device)):
             self.loaded, self.tokenizer = load(
                 self.checkpoint, settings.device, settings.dtype, vet
             )

@@ -221,6 +221,7 @@ def _model(
             dtype=dtype,
             device_map=device_map(place),
             weights_only=True,
+            use_kernels=False,  # By default, they are fetched from the hub.
             output_loading_info=True,
             key_mapping=_WRAPPERS,
             **_SAFELY,

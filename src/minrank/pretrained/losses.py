@@ -16,7 +16,6 @@ from torch.nn.functional import cross_entropy, normalize
 from minrank.errors import MinrankError
 from minrank.pretrained.attention import ByHead, inputs_of, watched
 from minrank.pretrained.files import Row
-from minrank.pretrained.loading import full_precision
 from minrank.pretrained.model import LoadedModel
 from minrank.pretrained.windows import IGNORED, TokenBatch
 from minrank.verdicts.intervals import Sample, upper_margin
@@ -154,7 +153,6 @@ def cache_of(output: Any) -> Any:
     return next(value for value in output.values() if hasattr(value, "layers"))
 
 
-@full_precision()
 def check_unchanged(
     loaded: LoadedModel, batch: TokenBatch, changes: Iterable[AbstractContextManager[object]]
 ) -> dict[str, float]:
@@ -180,7 +178,6 @@ def check_unchanged(
     return found | {"tolerance": tolerance}
 
 
-@full_precision()
 def check_weights(loaded: LoadedModel, batch: TokenBatch) -> None:
     """Rebuild queries and keys from the weights as read, at position 0, where nothing rotates."""
 
