@@ -210,3 +210,24 @@ def test_a_forecast_is_judged_beside_its_baselines_in_the_datas_units():
     with pytest.raises(MinrankError, match="8 steps x 3 input columns"):
         model.predict(x[..., :2])
     assert f'"value": {round(y[0, 0, 0], 3)}'[:-1] in Path("out/report.html").read_text()
+
+
+def test_on_a_random_walk_the_search_ends_once_attention_adds_nothing():
+    settings = {"task.target_columns": "v", "seq_len": 4, "task.horizon": 1, "find.max_rank": 2}
+    settings |= {"trainer.max_steps": 10, "optimizer.lr": 1e-4} | ONE_STACK
+    found = minrank.find(data=saved(v=WALK), settings=settings, out="out", logger="csv")
+    assert (summary()["attention_helps"], found.smallest_solving_rank) == (False, 1)
+    assert max(run.seed for run in found.runs) == 3
+    assert all(run.settings["trainer.start_from"] for run in found.runs if run.rank == 1)
+    x = sliding_window_view(WALK, 4)[..., None]
+    assert abs(minrank.load_model(summary()["checkpoint"]).predict(x) - x[:, -1:]).max() < 0.5
+
+
+def test_attention_helps_where_the_next_value_must_be_looked_up():
+    rng = np.random.default_rng(0)
+    keys, tables = rng.integers(3, size=3000), rng.normal(size=(60, 3))
+    saved(key=keys[1:], v=tables[np.arange(2999) // 50, keys[:-1]])
+    settings = {"task.target_columns": "v", "seq_len": 12, "task.horizon": 1} | ONE_STACK
+    sweep(data="data.csv", rank=[1, 8], steps=300, settings=settings)
+    assert summary()["attention_helps"] is True
+    assert summary()["reference_loss"] < 0.6 * summary()["baselines"]["linear"]

@@ -42,6 +42,7 @@ _FEWEST_LETTERS = 12
 # How pandas, R and spreadsheets write a missing label. Words such as "none" may be classes.
 _NO_LABEL = ("NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")
 _VOCABULARY, _LONGEST, _TEXTS_AT_ONCE = 16384, 128, 4096
+_NEARLY_ALL, _NEVER_CUT = 0.99, 48
 _FEW_CLASSES = 100
 
 
@@ -229,6 +230,12 @@ def token_ids(tokenizer: Tokenizer, texts: Sequence[str], most: int) -> np.ndarr
     return ids
 
 
+def _usual_length(lengths: np.ndarray) -> int:
+    """Every text is padded to this, so a few long ones would set the cost of all."""
+    nearly_all = np.quantile(lengths, _NEARLY_ALL, method="higher")
+    return int(max(nearly_all, min(lengths.max(), _NEVER_CUT)))
+
+
 def tokenised(
     data: Dataset,
     texts: list[str],
@@ -241,7 +248,7 @@ def tokenised(
     """Replace the texts' numbers by their tokens. Only `train` shapes the vocabulary and the length."""
     own = [texts[number] for number in train.x[train.rows, 0]]
     tokenizer = Tokenizer.of(name, own, vocab_size or _VOCABULARY, prefix_space=True)
-    length = seq_len or int((token_ids(tokenizer, own, _LONGEST) >= 0).sum(1).max())
+    length = seq_len or _usual_length((token_ids(tokenizer, own, _LONGEST) >= 0).sum(1))
     ids = token_ids(tokenizer, texts, length + 1)
     parts, cut = [], 0
     for part in data.parts:
