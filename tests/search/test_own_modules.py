@@ -303,3 +303,10 @@ def test_the_examples_of_the_docs_run(name, monkeypatch):
     assert found.complete and {run.status for run in found.runs} == {"ok"}
     assert found.verdicts[0].baselines["constant"] and found.runs[0].state_size
     assert found.verdicts[0].skipped_ranks == ([1, 2, 3, 5, 6, 7] if name == "nanogpt" else [])
+
+
+def test_a_module_is_searched_on_a_built_in_task_with_a_target():
+    settings = {"task.dim": 6, "task.true_rank": 1, "find.max_rank": 2, "find.seeds": 1}
+    settings |= {"optimizer.lr": 0.05, "trainer.max_steps": 200}
+    found = minrank.find(model=Head, settings=settings, launcher="basic", **QUIET)
+    assert found.smallest_solving_rank == 1

@@ -6,7 +6,7 @@ import math
 import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count, islice
@@ -62,9 +62,9 @@ class OwnDraws:
             self._swap()
 
     def _swap(self) -> None:
-        before = torch.get_rng_state(), np.random.get_bit_generator(), random.getstate()
+        before = torch.get_rng_state(), np.random.get_bit_generator(), random.getstate()  # type: ignore[attr-defined]
         torch.set_rng_state(self._state[0])
-        np.random.set_bit_generator(self._state[1])
+        np.random.set_bit_generator(self._state[1])  # type: ignore[attr-defined]
         random.setstate(self._state[2])
         self._state = before
 
@@ -141,13 +141,16 @@ class Part:
     @property
     def length(self) -> int | None:
         """The batches in a pass, if that is known without reading them all."""
-        dataset = getattr(self.source, "dataset", None)
-        if not isinstance(dataset, IterableDataset):
-            try:
-                return self.most_batches or len(self.source)  # type: ignore[arg-type]
-            except TypeError:  # It has no length, or its sampler has none.
-                pass
-        return self.most_batches or (self.survey.batches if self.survey.is_whole else None)
+        if self.most_batches:
+            return self.most_batches
+        stated = None
+        with suppress(TypeError):  # It has no length, or its sampler has none.
+            stated = len(self.source)  # type: ignore[arg-type]
+        # An iterable dataset's own length leaves out how its workers divide it.
+        is_iterable = isinstance(getattr(self.source, "dataset", None), IterableDataset)
+        if (is_iterable or stated is None) and self.survey.is_whole:
+            return self.survey.batches
+        return stated
 
     @property
     def examples(self) -> int | None:
