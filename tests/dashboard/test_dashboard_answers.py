@@ -125,7 +125,7 @@ def test_a_tie_is_a_tie_and_larger_models_are_not_called_untried(page, root, add
     figure = chart(page, "against state size")
     dots = figure.locator("[aria-roledescription=point][aria-label*='model:']").all()
     assert (len(dots), len({dot.get_attribute("d") for dot in dots})) == (6, 2)
-    assert {dot.get_attribute("fill") for dot in dots} <= {None, "none"}
+    assert {dot.get_attribute("fill") for dot in dots} == {"transparent"}
     assert ">frontier<" in download(page, figure.get_by_role("link", name="SVG")).text()
 
 
