@@ -193,7 +193,7 @@ def test_a_comparison_explains_itself(page, address):
     expect(page.locator(".tabulated tr", has_text="killed").first).to_contain_text("16 so far")
     expect(page.locator(LINES)).to_have_count(15)
     assert len({line.get_attribute("stroke") for line in page.locator(LINES).all()}) == 15
-    label = "seq_len=8 task.true_rank=2 task.tolerance=0.1 trainer.max_steps=200 (two)"
+    label = "seq_len=8 task.true_rank=2 task.tolerance=0.1 trainer.max_steps=200 rank=1,2 (two)"
     assert "".join(label.split()) in "".join(
         page.get_by_role("switch", name=label).text_content().split()
     )

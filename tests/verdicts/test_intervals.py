@@ -126,7 +126,7 @@ def test_a_clear_threshold_is_exact_and_an_unclear_one_is_a_range():
     verdict = judge(noisy_sweep({1: 0.9, 2: 0.02, 8: 0}, rng, sequences=20), {})
     assert verdict.plausible_ranks == [2, 8]
     assert "Rank 2 may be enough: " in verdict.sentence
-    assert "No smaller rank matched it" in verdict.sentence
+    assert "No smaller rank matched it" not in verdict.sentence
 
 
 @pytest.mark.parametrize("source", ["seeds", "sequences"])

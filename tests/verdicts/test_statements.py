@@ -154,6 +154,8 @@ def check(said, verdict, truth, sizes):
         case says.Answer():
             assert said.enough == verdict.smallest_solving_rank
             check_answer(said, truth, sizes)
+            if "matched it" in verdict.sentence:
+                assert not any(truth.meets(truth.at(size)) for size in truth.ok if size < largest)
         case says.Score():
             check_score(said, verdict, truth)
         case says.Saves():

@@ -244,7 +244,8 @@ def _answer(s: says.Answer, noun: str, tried: str) -> str:
     if s.enough is None:
         said = [f"no {noun} is shown to be enough."]
     elif s.is_reference:
-        said = [f"{noun} {s.enough}, the largest {tried}, is enough. No smaller {noun} matched it."]
+        said = [f"{noun} {s.enough}, the largest {tried}, is enough."]
+        said += [] if s.undecided else [f"No smaller {noun} matched it."]
     else:
         how = ", with no training" if s.is_untrained else ""
         count = f" (in {s.solved[0]} of {counted(s.solved[1], 'run')})" if s.solved else ""
