@@ -21,7 +21,7 @@ BARS_LEGEND = {
     "field": "bars",
     "type": "nominal",
     "title": None,
-    "scale": {"range": [1]},
+    "scale": {"range": [1, 1]},
     "legend": {
         "orient": "bottom",
         "symbolType": "M-.5,-1H.5M0,-1V1M-.5,1H.5",
