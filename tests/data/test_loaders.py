@@ -175,3 +175,18 @@ def test_batches_of_unequal_length_are_joined_without_padding():
     prediction, y, examples = joined(pairs)
     assert (prediction.shape, y.shape) == ((8, 1, 5), (8, 1))
     assert examples.tolist() == [0, 1, 2, 2, 2, 3, 3, 3]
+
+
+def test_one_edit_to_a_large_tensor_dataset_changes_its_digest(monkeypatch):
+    monkeypatch.setattr("minrank.data.loaders._SURVEYED_EXAMPLES", 32)
+    x, y = torch.arange(400.0).view(200, 2), torch.zeros(200)
+    digests = set()
+    for row in (0, 1, 2, 3, 3):
+        part = Part.of(
+            torch.utils.data.Subset(
+                TensorDataset(x, y.index_fill(0, torch.tensor(row), 1)), range(150)
+            )
+        )
+        assert part.is_hashed_whole and not part.survey.is_whole
+        digests.add(part.digest)
+    assert len(digests) == 4

@@ -74,6 +74,17 @@ def test_the_budget_doubles_while_the_reference_improves(monkeypatch):
     first = min(found.runs, key=lambda run: run.settings["trainer.max_steps"])
     assert (first.steps, first.solved) == (20, False)
     assert found.smallest_solving_rank == 1
+    assert "still improving" not in str(found)
+
+
+def test_a_reference_that_improves_to_the_last_doubling_gets_a_caution(monkeypatch):
+    monkeypatch.setattr(minrank.Loaders, "max_steps", 10)
+    monkeypatch.setattr("minrank.search.recipe.LONGEST", 2)
+    settings = {"find.max_rank": 1, "find.seeds": 1, "optimizer.lr": 0.05}
+    found = minrank.find(
+        model=Head, data=planted(1), target=1e-9, settings=settings, launcher="basic", **QUIET
+    )
+    assert "still improving at 20 steps" in str(found)
 
 
 @pytest.mark.parametrize(

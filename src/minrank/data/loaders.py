@@ -24,6 +24,7 @@ from torch.utils.data import (
     RandomSampler,
     SequentialSampler,
     Subset,
+    TensorDataset,
 )
 
 from minrank.data.batches import examples_in, leaves, tensors, unpack, users_code
@@ -266,6 +267,26 @@ class Part:
             _add(found, batch)
         found.digest = digest.hexdigest()
         return found
+
+    @property
+    def digest(self) -> str:
+        """A hash of the survey, and of all else that is at hand without reading more."""
+        return self.survey.digest + (_contents(self._unsurveyed).hex() if self._unsurveyed else "")
+
+    @property
+    def is_hashed_whole(self) -> bool:
+        return self.survey.is_whole or bool(self._unsurveyed)
+
+    @property
+    def _unsurveyed(self) -> list[Any]:
+        """The tensors of a large TensorDataset, and the rows that Subsets take of them."""
+        dataset, found = getattr(self.source, "dataset", None), []
+        while isinstance(dataset, Subset):
+            found.append(np.asarray(dataset.indices))
+            dataset = dataset.dataset
+        if self.survey.is_whole or not isinstance(dataset, TensorDataset):
+            return []
+        return [*found, *dataset.tensors]
 
     @cached_property
     def repeats(self) -> bool:

@@ -46,6 +46,11 @@ def lengthen(study: Study, best: Trial) -> Generator[list[Trial], None, Trial]:
     return best
 
 
+def is_cut_short(study: Study, best: Trial) -> bool:
+    """Whether `lengthen` ended only because it may go no further."""
+    return best.length >= LONGEST and not _has_nothing_to_gain(study, best)
+
+
 def improves(study: Study, trial: Trial, other: Trial) -> bool:
     """Whether a trial does better on the validation set, by more than noise and enough to matter."""
     usable = study.best_first([trial, other])

@@ -20,7 +20,7 @@ from minrank.search.bracket import Bracket
 from minrank.search.descent import bracket_rounds, descend, make_safe, next_size_from_scratch
 from minrank.search.keys import SearchKeys, SearchMethod
 from minrank.search.ladder import RATES, Ladder, tune
-from minrank.search.recipe import beyond_the_rates, lengthen
+from minrank.search.recipe import beyond_the_rates, is_cut_short, lengthen
 from minrank.search.results import question_asked, question_of
 from minrank.search.sizes import LARGEST_REFERENCE, Sizes
 from minrank.search.study import Changes, Rounds, Study, Trial
@@ -94,6 +94,7 @@ class SearchState:
         self._usual = Trial(0, 0)
         """The rate and the length that trials are multiples of."""
         self._tuning: list[Run] = []
+        self._still_improving = False
         self._rounds = self._choose_rounds()
         self._wanted: list[Trial] = []
         self._from_scratch: list[Trial] = []
@@ -165,6 +166,8 @@ class SearchState:
             compares=self.relative,
             tuned=self.tuned,
             rejected=self._rejected(),
+            scouted=sorted({t.rank for t in runs}) if self.ladder and self.ladder.scouts else [],
+            still_improving=self._still_improving,
             runs_needed=self.study.spent([t for t in {*self._wanted} if t not in runs]),
         )
 
@@ -206,6 +209,7 @@ class SearchState:
         if self.lengthens:
             yield [reference]
             reference = yield from lengthen(study, reference)
+            self._still_improving = is_cut_short(study, reference)
         chosen = self.settings(reference)
         self.tuned = {key: chosen.get(key) for key in choices}
         if tune_rate:

@@ -140,7 +140,7 @@ class Loaders(Task):
         described = [
             (
                 name,
-                part.survey.digest if part.repeats else shapes(part.first),
+                part.digest if part.repeats else shapes(part.first),
                 part.examples,
                 type(getattr(part.source, "sampler", None)).__name__,
                 getattr(part.source, "drop_last", None),
@@ -374,6 +374,11 @@ class Loaders(Task):
             said.append(
                 "The data differ each time that they are read, so a change to them goes unnoticed. "
                 "After one, choose another out."
+            )
+        elif not all(part.is_hashed_whole for part in self._given.values()):
+            said.append(
+                "Only a sample of the data is compared with that of earlier runs. After editing "
+                "a few examples, choose another out."
             )
         return " ".join(said)
 

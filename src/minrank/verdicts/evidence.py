@@ -58,6 +58,10 @@ class SearchFacts:
     """The value that tuning chose, for each key that it tried."""
     rejected: list[int] = field(default_factory=list)
     """The sizes under the largest that the model does not take."""
+    scouted: list[int] = field(default_factory=list)
+    """The sizes that were trained to find the border, whether or not they are judged."""
+    still_improving: bool = False
+    """Whether the reference's budget was doubled as often as a search may."""
     runs_needed: int = 0
     """How many count against its budget by the end of its next round."""
 

@@ -149,6 +149,8 @@ def _answer(verdict: Verdict, evidence: Evidence, results: SizeResults) -> Itera
         return
     row = verdict.row(enough) if enough and not evidence.has_test_set else None
     failed = [row.rank for row in verdict.ranks if row.rank in verdict.untested_ranks]
+    unjudged = [size for size in verdict.untested_ranks if size not in failed]
+    scouted = evidence.search.scouted if evidence.search else []
     yield says.Answer(
         enough=enough,
         is_reference=evidence.is_relative and enough == largest,
@@ -156,7 +158,8 @@ def _answer(verdict: Verdict, evidence: Evidence, results: SizeResults) -> Itera
         is_untrained=all(run.settings.get("trainer.max_steps") == 0 for run in evidence.runs),
         undecided=results.undecided,
         doubt=remarks.doubt(results),
-        untried=[size for size in verdict.untested_ranks if size not in failed],
+        untried=[size for size in unjudged if size not in scouted],
+        scouted=[size for size in unjudged if size in scouted],
         failed=failed,
         too_small=too_small,
     )

@@ -19,6 +19,8 @@ def cautions(evidence: Evidence) -> Iterator[says.Statement]:
     largest = max(evidence.by_size, default=0)
     runs = [run for run in evidence.by_size.get(largest, []) if run.validation]
     yield from _overfitting(largest, runs)
+    if evidence.search and evidence.search.still_improving:
+        yield says.StillImproving(steps=evidence.search.tuned["trainer.max_steps"])
     tried_positions = evidence.search and "model.positions" in evidence.search.tuned
     if any(run.sees_order is False for run in runs) and not tried_positions:
         yield says.OrderBlind()

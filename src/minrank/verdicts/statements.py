@@ -115,6 +115,8 @@ class Answer(Statement):
     undecided: list[int]
     doubt: Doubt
     untried: list[int]
+    scouted: list[int]
+    """The sizes that a search trained only to choose which others to judge."""
     failed: list[int]
     """The sizes whose runs all failed or diverged."""
     too_small: Effort | None
@@ -278,6 +280,13 @@ class Overfits(Statement):
     size: int
     runs: int
     best_step: int
+    steps: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class StillImproving(Statement):
+    """The reference gained from the last doubling of its steps that a search allows."""
+
     steps: int
 
 

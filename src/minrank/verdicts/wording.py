@@ -157,6 +157,12 @@ def write(statement: says.Statement, size_key: str, metric: str) -> Line:
                 f"the model overfits: at {noun} {size} it is best near step {best_step} of {steps}, "
                 "which is the step judged. More data, model.dropout or optimizer=adamw may do better.",
             )
+        case says.StillImproving(steps=steps):
+            return Line(
+                "Caution:",
+                f"the reference was still improving at {steps:,} steps, so longer training may "
+                "change the answer. Set trainer.max_steps higher.",
+            )
         case says.OrderBlind():
             return Line(
                 "Caution:",
@@ -256,6 +262,8 @@ def _answer(s: says.Answer, noun: str, tried: str) -> str:
         )
     if s.untried:
         said.append(f"{_sizes(noun, s.untried)} {'were' if s.untried[1:] else 'was'} not tried.")
+    if s.scouted:
+        said.append(f"{_sizes(noun, s.scouted)} only steered the search, and got no verdict.")
     if s.failed:
         said.append(f"{_sizes(noun, s.failed)} failed or diverged in every run.")
     if s.too_small:
