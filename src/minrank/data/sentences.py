@@ -246,17 +246,18 @@ def tokenised(
     seq_len: int | None,
 ) -> Dataset:
     """Replace the texts' numbers by their tokens. Only `train` shapes the vocabulary and the length."""
-    own = [texts[number] for number in train.x[train.rows, 0]]
+    numbers = train.x[train.rows, 0]
+    own = (texts[number] for number in numbers)
     tokenizer = Tokenizer.of(name, own, vocab_size or _VOCABULARY, prefix_space=True)
-    length = seq_len or _usual_length((token_ids(tokenizer, own, _LONGEST) >= 0).sum(1))
-    ids = token_ids(tokenizer, texts, length + 1)
+    ids = token_ids(tokenizer, texts, (seq_len or _LONGEST) + 1)
+    length = seq_len or min(_usual_length((ids >= 0).sum(1)[numbers]), _LONGEST)
+    ids = ids[:, : length + 1]
     parts, cut = [], 0
     for part in data.parts:
         x = ids[part.x[:, 0]]
         cut += int((x[part.rows, length] >= 0).sum())
         parts.append(replace(part, x=x[:, :length], hiding=(x[:, :length] >= 0,)))
-    tokens = np.unique(ids[:, :length])
-    tokens = tokens[tokens >= 0]
+    tokens = np.flatnonzero(np.bincount(ids[:, :length][ids[:, :length] >= 0]))
     source = "a bpe that was trained on the training set" if name == "bpe" else Path(name).name
     note = (
         f"The tokens are those of {source}. {counted(cut, 'text')} "
