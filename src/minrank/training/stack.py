@@ -25,6 +25,7 @@ from minrank.errors import first_line
 from minrank.models.backbone import Backbone
 from minrank.models.base import Model, predict
 from minrank.models.mixers.attention import FUSED_FROM
+from minrank.models.pretraining import Transformers
 from minrank.models.user import UserModel
 from minrank.signature import Split
 from minrank.tasks.base import Task, take
@@ -64,6 +65,8 @@ def why_not_stacked(spec: RunSettings) -> str | None:
     model, task = model_class(spec.model.target)[0], locate("task", spec.task.target)
     if model is UserModel or task.streams:
         return "they use a module or loaders of your own"
+    if issubclass(model, Transformers):
+        return "the models of transformers are not written for stacks"
     if issubclass(model, Backbone) and spec.model.arguments.get("dropout"):
         return "dropout needs random draws of its own in each run"
     if spec.trainer.compile:
