@@ -26,7 +26,7 @@ def owners(run_ids: Collection[str], commands: Commands) -> list[Invocation | No
 
     Calls from Python and older releases noted no runs, so any of them may own the rest.
     """
-    left, found = set(run_ids), []
+    left, found = set(run_ids), list[Invocation | None]()
     for command in reversed(commands):
         if command and left & {*command.runs}:
             left -= {*command.runs}
@@ -108,9 +108,9 @@ def _wish(verdict: Verdict, runs: Sequence[Run], most_runs: int | None) -> Wish 
             )
         case says.MoreEvidence(size=size, seeds=int(seeds), sequences=sequences):
             # The count is an estimate, and a few more seeds may well widen the interval.
-            seeds = max(seeds, 2 * asks.seed_count(size))
+            count = max(seeds, 2 * asks.seed_count(size))
             return f"To {'narrow' if sequences else 'decide'} {noun} {size}", asks.seeds(
-                seeds, [size]
+                count, [size]
             )
         case says.TrySizes(sizes=sizes):
             return "To narrow the answer", asks.more_sizes(sizes)
@@ -119,9 +119,9 @@ def _wish(verdict: Verdict, runs: Sequence[Run], most_runs: int | None) -> Wish 
         case says.NothingToCompare(size=size) if most_runs is None:
             sizes = [2**power for power in range((size - 1).bit_length())] or [2, 4]
             return f"To compare {noun}s", asks.more_sizes(sizes)
-    if undecided and (seeds := 2 * asks.seed_count(undecided[-1])) <= _MOST_SEEDS:
+    if undecided and (count := 2 * asks.seed_count(undecided[-1])) <= _MOST_SEEDS:
         purpose = f"More seeds may narrow {noun} {undecided[-1]}, if only a little. To try"
-        return purpose, asks.seeds(seeds, undecided)
+        return purpose, asks.seeds(count, undecided)
     return None
 
 
