@@ -59,6 +59,7 @@ nav:
       - how-to/shrink-any-model.md
       - how-to/audit.md
       - Watching and exporting: how-to/dashboard.md
+      - GPUs and several devices: how-to/devices.md
       - Running on a cluster: how-to/cluster.md
   - Reference:
       - reference/models-and-tasks.md
