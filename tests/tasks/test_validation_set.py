@@ -113,3 +113,10 @@ def test_held_out_text_is_grouped_by_the_stretch_that_it_is_from():
         for group in part["group"].unique():
             stretch = bytes(whole[part["group"] == group].flatten().tolist()).decode()
             assert (stretch in text, len(stretch)) == (True, 8 * 17)
+
+
+def test_a_teacher_is_trained_with_a_validation_set():
+    settings = {"trainer.validation": 0.2, "trainer.max_steps": 10}
+    run = minrank.train(task="teacher", rank=2, settings=settings, logger="csv", progress=False)
+    assert run.status == "ok", run.cause
+    assert run.validation

@@ -103,6 +103,10 @@ class Planted(Task):
         del train["noise_free"]
         return train, held_out
 
+    def train_validation_test(self, fraction: float) -> tuple[Split, Split, Split]:
+        train, validation, test = super().train_validation_test(fraction)
+        return train, validation | {"noise_free": self.targets(validation["x"])}, test
+
     def fresh_draw(self, size: int) -> Split:
         return self._draw(_FRESH, size)
 

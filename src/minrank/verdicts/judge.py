@@ -298,5 +298,7 @@ def _from_scratch(verdict: Verdict, runs: Sequence[Run]) -> Iterator[says.FromSc
     if shown := {s: (own.solved, own.runs) for s, own in counts.items() if size <= s <= last}:
         (chosen,) = (run for run in runs if run.run_id in str(verdict.checkpoint))
         yield says.FromScratch(
-            runs=shown, is_relative=verdict.relative, is_fine_tuned=not is_from_scratch(chosen)
+            runs={size: (0, 0)} | shown,
+            is_relative=verdict.relative,
+            is_fine_tuned=not is_from_scratch(chosen),
         )

@@ -351,6 +351,8 @@ def _from_scratch(s: says.FromScratch, noun: str) -> str:
     succeeds = "is within the tolerance" if s.is_relative else "meets the target"
     counts = "; ".join(
         f"{noun} {size} {succeeds} in {solved} of {counted(runs, 'run')}"
+        if runs
+        else f"{noun} {size} was not trained so"
         for size, (solved, runs) in s.runs.items()
     )
     return f"{counts}." + " The checkpoint was made from another run's model." * s.is_fine_tuned
