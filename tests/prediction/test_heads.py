@@ -5,9 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import rows, summary
+from helpers import summary
 
 import minrank
+from minrank.config.compose import compose_points
 from minrank.prediction import layer as layer_module
 from minrank.prediction.api import estimate
 from minrank.prediction.heads import Head
@@ -15,6 +16,8 @@ from minrank.prediction.layer import Fit, Layer, with_one
 from minrank.prediction.problem import standardised
 from minrank.prediction.selection import direction_threshold
 from minrank.prediction.spectrum import detectable_spike
+from minrank.search.keys import SearchKeys
+from minrank.search.state import SearchState
 from minrank.theory.attention import MIXERS
 
 SMALL = {"dim": 8, "seq_len": 6, "train_size": 300, "noise": 0.05}
@@ -163,18 +166,17 @@ def test_the_command_stores_and_draws_each_head(cli):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "predicted"),
+    ("arguments", "key", "predicted"),
     [
-        (["model.heads=2"], 3),
-        (["rank=3", "find.key=model.heads"], 2),
-        ([], None),
-        (["rank=2", "find.key=model.heads"], None),
+        (["model.heads=2"], "rank", 3),
+        (["rank=3"], "model.heads", 2),
+        ([], "rank", None),
+        (["rank=2"], "model.heads", None),
     ],
 )
-def test_find_starts_from_the_prediction_where_the_model_can_hold_it(cli, arguments, predicted):
-    small = ["task.dim=6", "task.train_size=200", "task.true_rank=[1,3]", "trainer.max_steps=2"]
-    cli("find", "model=softmax", *small, *arguments, "find.max_runs=4", "find.seeds=1", "out=out")
-    assert summary()["predicted_rank"] == predicted
-    if predicted:
-        first = {row["model.heads" if "rank=3" in arguments else "rank"] for row in rows()}
-        assert str(predicted) in first
+def test_find_starts_from_the_prediction_where_the_model_can_hold_it(arguments, key, predicted):
+    task = ["task.dim=6", "task.train_size=200", "task.true_rank=[1,3]"]
+    (point,) = compose_points(["model=softmax", *task, *arguments], False, [])
+    state = SearchState(point, SearchKeys(key=key), 2**32, {}, [])
+    assert state.predicted == predicted
+    assert not predicted or {trial.rank for trial in state.next()} == {predicted}

@@ -188,7 +188,8 @@ class Selection:
             if self.objection():
                 self._even_noise()
                 if objection := self.objection():
-                    raise Refusal(objection)
+                    is_capped = len(self.fit.heads) > 1 and not self.tried_another_head
+                    raise Refusal(objection + is_capped * ", and no more heads can be fitted")
             if not self._add_head(is_missed=False):
                 return
 
