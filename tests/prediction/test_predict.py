@@ -55,6 +55,16 @@ def test_a_mask_is_found_where_another_family_would_pass(mixer, causal, length, 
         assert (found.mixer, found.causal) == (mixer, causal)
 
 
+@pytest.mark.parametrize(
+    ("seed", "noise"), [(3054335403, 0.1), (3497417239, 0), (2638713003, 0), (68683955, 0)]
+)
+def test_a_linear_head_is_found_from_near_a_saddle(seed, noise):
+    task = minrank.Teacher(
+        mixer="linear_qk", true_rank=12, spectrum="decay", noise=noise, seed=seed
+    )
+    assert minrank.predict(task.observations()).head_ranks == [12]
+
+
 @pytest.mark.quick
 def test_the_closed_form_is_exact_without_noise():
     task = minrank.Teacher(noise=0, true_rank=5, **SMALL)

@@ -231,7 +231,8 @@ def estimate(
         x, y, groups = x[kept], y[kept], None if groups is None else groups[kept]
     if reason := unusable(x, y, mixer, knows_value=value is not None):
         return Prediction(sentence=f"No rank is predicted: {reason}.{note}")
-    tried = attempts(standardised(x, y, value, groups), mixer, causal, most_heads)
+    problem = standardised(x, y, value, groups)
+    tried = attempts(problem, mixer, causal, most_heads)
     families = [
         {
             "mixer": a.family,
@@ -251,7 +252,7 @@ def estimate(
     ranks = [spectrum.rank for spectrum in best.spectra]
     others = {}
     if baselines and best.fit and len(ranks) == 1:
-        others = other_estimates(x, y, best.fit, baselines)
+        others = other_estimates(x, y, best.fit, problem.x_map, baselines)
     return Prediction(
         predicted_rank=ranks[0] or None,
         head_ranks=ranks if ranks[0] else None,

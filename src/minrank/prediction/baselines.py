@@ -19,15 +19,23 @@ _NUMBERS_AT_ONCE = 2**22
 
 
 def other_estimates(
-    x: Float[Tensor, "s n d"], y: Float[Tensor, "s n e"], fit: Fit, wanted: Estimator
+    x: Float[Tensor, "s n d"], y: Float[Tensor, "s n e"], fit: Fit, x_map: Tensor, wanted: Estimator
 ) -> dict[str, float | None]:
-    """Return each by its name, for the data of one head in the user's units."""
+    """Return each by its name, for the data of one head in the user's units.
+
+    `x_map` takes X to the units of `fit`.
+    """
     layer = fit.layer
     if x.shape[-1] > WIDEST_BASELINE:
         return {}
     mixers = layer.weights(fit.kernels, slice(_MIXERS_MEASURED))
+    width = layer.x.shape[-1]
+    # From a random start, the paper's fit of linear data now and then ends in a poor minimum.
+    start = x_map @ fit.heads[0].kernel[:width, :width] @ x_map.T
+    if layer.mixer == "softmax" or not fit.heads[0].rank:
+        start = gaussian(4, *start.shape)
     found: dict[str, float | None] = {
-        **paper_estimates(x, y, layer.causal),
+        **paper_estimates(x, y, layer.causal, start / start.norm()),
         "mixer_energy_rank": energy_rank(torch.linalg.svdvals(mixers)).mean().item(),
     }
     if layer.mixer == "softmax" and (x.shape[-1] <= _WIDEST_QUICK or wanted == "closed_form"):
@@ -36,13 +44,13 @@ def other_estimates(
 
 
 def paper_estimates(
-    x: Float[Tensor, "s n d"], y: Float[Tensor, "s n e"], causal: bool
+    x: Float[Tensor, "s n d"], y: Float[Tensor, "s n e"], causal: bool, start: Float[Tensor, "d d"]
 ) -> dict[str, float]:
     """The paper's estimators, as we read them: fit linear attention, and measure its kernel."""
     x, y = ((array / array.square().mean().sqrt()).float() for array in (x, y))
     layer = Layer(x=x, y=y, mixer="linear_qk", causal=causal, biases=False, path=False)
-    start = Fit(layer, [Head.full(gaussian(4, *layer.shape))])
-    fit = descend(start, _SETTLED * y.numel(), patience=10, most_steps=_MOST_STEPS)
+    fit = Fit(layer, [Head.full(start)])
+    fit = descend(fit, _SETTLED * y.numel(), patience=10, most_steps=_MOST_STEPS)
     spectrum = torch.linalg.svdvals(fit.heads[0].kernel)
     return {name: measure(spectrum).item() for name, measure in RANK_MEASURES.items()}
 

@@ -144,7 +144,11 @@ class Fit:
     @cached_property
     def descents(self) -> list[Float[Tensor, "p k"]]:
         """For each kernel, minus half the gradient of the loss."""
-        pulled = self._to_queries(self.residual @ self.value.T)
+        return self.correlations(self.residual)
+
+    def correlations(self, residual: Float[Tensor, "s n e"]) -> list[Float[Tensor, "p k"]]:
+        """Return for each kernel the direction in which it adds most of `residual` to the output."""
+        pulled = self._to_queries(residual @ self.value.T)
         whole = self.layer.queries.flatten(0, 1).T @ pulled
         return list(whole.double().split(self.layer.shape[1], 1))
 

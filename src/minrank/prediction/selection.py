@@ -31,6 +31,7 @@ _SURE = 50.0
 _SMALL_SAMPLE, _CLEAR_GAIN = 0.2, 10.0
 _FIRST_RANK, _EQUATIONS_PER_PARAMETER = 8, 2
 _NEW_SCORES, _STEPS_TO_AIM, _PATIENCE, _HOPELESS = 0.3, 3, 6, 5.0
+_POWER_STEPS = 8
 _ROUGH, _WORTH_GROWING, _REWEIGHT_UNDER = 1e-3, 0.04, 0.8
 
 
@@ -84,6 +85,12 @@ def with_new_head(layer: Layer, heads: list[Head], goal: float, closely: bool = 
     """Add a head with nearly uniform attention, and refit them all. `goal` is the loss hoped for."""
     kernel = gaussian(10 + len(heads), *layer.shape) * _NEW_SCORES / layer.shape[1]
     fit, rank = Fit(layer, [*heads, Head.full(kernel)]), _first_rank(layer)
+    if layer.mixer == "linear_qk" and layer.value is None:
+        # A random linear head is near a saddle, which steps of the power method leave faster.
+        left = Fit(layer, heads).residual if heads else layer.targets.view_as(layer.y)
+        for _ in range(_POWER_STEPS if rank == layer.shape[1] else _STEPS_TO_AIM):
+            kernel = fit.correlations(left)[-1]
+            fit = Fit(layer, [*heads, Head.full(kernel / kernel.norm().clamp(min=1e-300))])
     tolerance = _head_size(layer) / 20 if closely else _rough(layer)
     if rank < layer.shape[1]:
         # A full kernel would fit anything, but its first steps point at the true directions.
