@@ -49,6 +49,7 @@ nav:
   - How-to:
       - Sweeping: how-to/sweeps.md
       - Searching: how-to/find.md
+      - Predicting: how-to/predict.md
       - how-to/your-module.md
       - how-to/your-data.md
       - how-to/sentences.md
