@@ -24,7 +24,8 @@ from minrank.limits import available_memory, require_memory
 Sequences = ArrayLike | Tensor | Sequence[Tensor]
 Arrays = tuple[Sequences, Sequences] | Mapping[str, Sequences]
 
-SUFFIXES = ("", "_val", "_test")
+SET_TITLES = {"": "training", "_val": "validation", "_test": "test"}
+SUFFIXES = tuple(SET_TITLES)
 _STEMS = ("X", "Y", "mask", "attention_mask", "groups")
 NAMES = [stem + suffix for suffix in SUFFIXES for stem in _STEMS]
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from minrank.errors import MinrankError, first_line
@@ -110,6 +111,15 @@ def leaves(value: Any) -> Iterator[Any]:
 
 def tensors(value: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+
+
+def bytes_of(tensor: Tensor) -> NDArray[np.uint8]:
+    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+
+
+def through_hooks(module: Any, batch: Any) -> Any:
+    """Apply the batch hooks of a LightningModule or a LightningDataModule."""
+    return module.on_after_batch_transfer(module.on_before_batch_transfer(batch, 0), 0)
 
 
 def examples_in(batch: Any) -> int:

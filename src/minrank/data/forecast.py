@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
+from minrank.data.arrays import SET_TITLES, SUFFIXES
 from minrank.data.columns import describe_gaps
 from minrank.data.layout import Dataset, Subset
 from minrank.data.series import Series
@@ -18,8 +19,6 @@ from minrank.data.units import Units
 from minrank.errors import MinrankError, counted
 from minrank.signature import Signature
 
-_SUFFIXES = ("", "_val", "_test")
-_TITLES = ("training", "validation", "test")
 _FEWEST_WINDOWS, _ENOUGH_TO_VALIDATE = 10, 4096
 _SHORTEST_DEFAULT, _HORIZONS_OF_HISTORY = 32, 4
 # A column drifts if the means of ten stretches of time hold this fraction of its variance.
@@ -110,7 +109,7 @@ class Forecast:
         usable = series.stretch[: len(sets) - span + 1] == series.stretch[span - 1 :]
         usable &= _counts(known.any(1), self.horizon) > 0
         parts = []
-        for number, suffix in enumerate(_SUFFIXES):
+        for number, suffix in enumerate(SUFFIXES):
             own = _counts(sets[self.seq_len :] == number, self.horizon) == self.horizon
             rows = np.flatnonzero(usable & own & (_counts(sets > number, span) == 0))
             if suffix == "_val":  # It is measured at every evaluation.
@@ -154,7 +153,7 @@ class Forecast:
 
     def _too_short(self, sizes: list[int], validation: float) -> MinrankError:
         series, each = self.series, self.horizon + _FEWEST_WINDOWS - 1
-        title, rest = _TITLES[sizes.index(min(sizes))], 1 - self.held_out
+        title, rest = SET_TITLES[SUFFIXES[sizes.index(min(sizes))]], 1 - self.held_out
         shares = (rest * (1 - validation), rest * validation, self.held_out)
         rows = (self.seq_len + each + 1, each + 1, each + 1)
         needed = max(math.ceil(own / share) for own, share in zip(rows, shares, strict=True))

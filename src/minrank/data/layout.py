@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from minrank.data.arrays import (
+    SET_TITLES,
     SUFFIXES,
     NamedArrays,
     as_float64,
@@ -35,7 +36,6 @@ Targets = Literal["auto", "vectors", "labels"]
 MaskMeaning = Literal["auto", "padding", "scored"]
 
 _FEWEST_SEQUENCES = 5
-_TITLES = {"": "training", "_val": "validation", "_test": "test"}
 # A loaded model has a logit for every label up to the largest. Token ids need only be exact.
 _LARGEST_LABEL = 10**7
 
@@ -276,7 +276,7 @@ def _grouped(
     found[0] = found[0].with_copies(parts[0].fingerprints)
     kept, notes = without_leaks(
         found,
-        [_TITLES[part.suffix] for part in parts],
+        [SET_TITLES[part.suffix] for part in parts],
         str(path),
         "Give all sequences as one set, with no X_val, X_test or split column, and minrank makes "
         "a split that keeps them apart.",

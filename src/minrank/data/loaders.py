@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count, islice
 from typing import Any
 
@@ -27,7 +27,15 @@ from torch.utils.data import (
     TensorDataset,
 )
 
-from minrank.data.batches import examples_in, leaves, tensors, unpack, users_code
+from minrank.data.batches import (
+    bytes_of,
+    examples_in,
+    leaves,
+    tensors,
+    through_hooks,
+    unpack,
+    users_code,
+)
 from minrank.errors import MinrankError, counted
 
 PARTS = ("train", "validation", "test")
@@ -368,16 +376,12 @@ def _holds_examples(given: Any) -> bool:
     )
 
 
-def _bytes(tensor: Tensor) -> NDArray[np.uint8]:
-    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
-
-
 def _contents(batch: Any) -> bytes:
     digest = hashlib.sha256()
     for leaf in leaves(batch):
         if isinstance(leaf, Tensor | np.ndarray):
             digest.update(f"{leaf.dtype}{tuple(leaf.shape)}".encode())
-            digest.update(_bytes(leaf).data if isinstance(leaf, Tensor) else leaf.tobytes())
+            digest.update(bytes_of(leaf).data if isinstance(leaf, Tensor) else leaf.tobytes())
         elif isinstance(leaf, str | bytes | int | float):
             digest.update(repr(leaf).encode())
     return digest.digest()
@@ -391,9 +395,9 @@ def _add(survey: Survey, batch: Any) -> None:
         tensors(own.target),
     )
     if rows := [
-        _bytes(x).reshape(size, -1) for x in inputs if x.numel() and x.shape[:1] == (size,)
+        bytes_of(x).reshape(size, -1) for x in inputs if x.numel() and x.shape[:1] == (size,)
     ]:
-        rows += [_bytes(y).reshape(size, -1) for y in targets if y.shape[:1] == (size,)]
+        rows += [bytes_of(y).reshape(size, -1) for y in targets if y.shape[:1] == (size,)]
         survey.fingerprints += [hash(row.tobytes()) for row in np.hstack(rows)]
     for x in inputs[:1]:
         survey.lengths.update(x.shape[1:2])
@@ -427,7 +431,7 @@ def given_parts(data: Any, batch_size: int = 32) -> dict[str, Part]:
             with OwnDraws(0).drawing():
                 data = data()
         if hasattr(data, "train_dataloader"):
-            prepare, data = _batch_hooks(data), _loaders_of(data)
+            prepare, data = partial(through_hooks, data), _loaders_of(data)
     given = data if isinstance(data, Mapping) else {"train": data}
     named = {_ALIASES.get(key, key): own for key, own in given.items()}
     if named.get("train") is None or named.keys() - set(PARTS) or len(named) < len(given):
@@ -459,12 +463,6 @@ def _loaders_of(module: Any) -> dict[str, Any]:
                 raise MinrankError(f"{_HOOKS[name]} returns several loaders. Return one.")
             loaders[name] = next(iter(found), None) if is_listed else found
     return loaders
-
-
-def _batch_hooks(module: Any) -> Callable[[Any], Any]:
-    return lambda batch: module.on_after_batch_transfer(
-        module.on_before_batch_transfer(batch, 0), 0
-    )
 
 
 def three_parts(

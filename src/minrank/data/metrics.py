@@ -75,9 +75,13 @@ def usual_losses(prediction: Tensor, target: Tensor, *, binary: bool = False) ->
     return losses.view(target.shape)
 
 
+def _is_binary(target: Tensor) -> bool:
+    return bool(((target == 0) | (target == 1)).all())
+
+
 def _scored(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """Return the logits and the label of each position that has one."""
-    if target.is_floating_point() and not ((target == 0) | (target == 1)).all():
+    if target.is_floating_point() and not _is_binary(target):
         raise MinrankError("This metric needs labels, and the targets are numbers. Choose mae.")
     counts = target >= 0
     return class_logits(prediction, target)[counts], target[counts].long()
@@ -179,6 +183,15 @@ class Metric:
             f"It is not clear which way the metric {self.name} is better. Give higher_is_better=."
         )
 
+    def span(self, prediction: Tensor, target: Tensor) -> float:
+        """Return how far a metric of classes falls from all right to all wrong. Others never jump."""
+        if target.is_floating_point() and not _is_binary(target):
+            return 0.0
+        with suppress(Exception):  # The metric may refuse predictions that no model made.
+            perfect = _perfect(prediction, target)
+            return abs(self(perfect, target) - self(-perfect, target))
+        return 0.0
+
     def resamples(
         self, prediction: Tensor, target: Tensor, groups: NDArray[np.int64] | None = None
     ) -> NDArray[np.float64]:
@@ -195,7 +208,7 @@ def _number(name: str, value: Any) -> float:
 def _perfect(prediction: Tensor, target: Tensor) -> Tensor:
     if prediction.numel() == target.numel():
         right = target.to(prediction.dtype).reshape(prediction.shape)
-        return 10 * right - 5 if ((right == 0) | (right == 1)).all() else right
+        return 10 * right - 5 if _is_binary(right) else right
     perfect = torch.full_like(prediction, -5).contiguous()
     class_logits(perfect, target).scatter_(-1, target.long().clamp(min=0)[..., None], 5)
     return perfect

@@ -9,7 +9,16 @@ from lightning import LightningModule
 from torch import Tensor, nn
 
 from minrank.constructors import resolve
-from minrank.data.batches import call, logits, own_loss, shapes, target_argument, unpack, users_code
+from minrank.data.batches import (
+    call,
+    logits,
+    own_loss,
+    shapes,
+    target_argument,
+    through_hooks,
+    unpack,
+    users_code,
+)
 from minrank.data.metrics import class_logits
 from minrank.errors import MinrankError, UnsupportedRank
 from minrank.models.base import Model
@@ -97,7 +106,7 @@ class UserModel(Model):
         """Return the prediction, the target, and the loss that the module made of that, if any."""
         module = self.module
         if isinstance(module, LightningModule):
-            batch = module.on_after_batch_transfer(module.on_before_batch_transfer(batch, 0), 0)
+            batch = through_hooks(module, batch)
         output = call(module, batch, with_target=True)
         loss = own_loss(output) if target_argument(module, batch) else None
         return logits(output), unpack(batch).target, loss

@@ -12,6 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from minrank.data.batches import bytes_of
 from minrank.errors import MinrankError
 
 Affine = tuple[Float[Tensor, "heads d width"], Float[Tensor, "heads d"]]
@@ -220,7 +221,7 @@ class LoadedModel:
         config = {k: v for k, v in self.model.config.to_dict().items() if not k.startswith("_")}
         digest = hashlib.sha256(repr(sorted(config.items())).encode())
         for weight in self.model.parameters():
-            digest.update(weight.detach().cpu().contiguous().view(torch.uint8).numpy().data)
+            digest.update(bytes_of(weight).data)
         return digest.hexdigest()
 
     def describe(self) -> dict[str, Any]:

@@ -1,18 +1,14 @@
 """Times a forward pass at each answer and at its reference, side by side."""
 
-import time
-from collections.abc import Callable, Sequence
-
-import torch
+from collections.abc import Sequence
 
 from minrank.config.build import build_model, build_task
 from minrank.launch.plan import PlannedRun
 from minrank.store.out import OutFolder, read_times, write_times
 from minrank.sweeps.results import SweepResults
 from minrank.training.evaluation import forward_pass
+from minrank.training.timing import least_seconds
 from minrank.verdicts.statements import Saves
-
-_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 1.0, 3, 30
 
 
 def time_answers(results: SweepResults, runs: Sequence[PlannedRun]) -> None:
@@ -26,22 +22,8 @@ def time_answers(results: SweepResults, runs: Sequence[PlannedRun]) -> None:
                 for spec in map(specs.__getitem__, saves.run_ids):
                     task = build_task(spec.task)
                     passes.append(forward_pass(build_model(spec, task.signature), task, spec))
-                _store(folder, saves.run_ids, _quickest(passes))
+                _store(folder, saves.run_ids, least_seconds(passes))
 
 
 def _store(folder: OutFolder, run_ids: Sequence[str], seconds: list[float]) -> None:
     write_times(folder, read_times(folder) | {" ".join(run_ids): seconds})
-
-
-@torch.no_grad()
-def _quickest(passes: Sequence[Callable[[], object]]) -> list[float]:
-    """They take turns, so that other work on the machine slows all alike."""
-    times, end = [list[float]() for _ in passes], time.monotonic() + _SECONDS
-    for round_ in range(_MOST_ROUNDS):
-        for own, forward in zip(times, passes, strict=True):
-            started = time.perf_counter()
-            forward()
-            own.append(time.perf_counter() - started)
-        if round_ >= _FEWEST_ROUNDS and time.monotonic() > end:
-            break
-    return list(map(min, times))

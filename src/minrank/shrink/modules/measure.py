@@ -1,7 +1,6 @@
 """The whole shrink of one module: choose each layer's size, save the model, and measure it."""
 
 import math
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -26,12 +25,12 @@ from minrank.shrink.modules.fit import HeadFit, Method
 from minrank.shrink.modules.model import TrainedModule, weights_of
 from minrank.shrink.modules.scores import Scorer
 from minrank.theory.spectra import allot
+from minrank.training.timing import least_seconds
 
 EXPORT, TRUNCATION = "model.pt2", "truncation.safetensors"
 
 _SEARCH_STEPS = 64
 _COSTED_EXAMPLES, _CURVE_EXAMPLES = 128, 256
-_TIMED_SECONDS, _TIMED_ROUNDS = 1.0, (3, 30)
 
 
 class Truncations:
@@ -225,28 +224,24 @@ def _call(model: TrainedModule) -> str:
     return ", ".join([*names[:count], *(f"{name}={name}" for name in names[count:])])
 
 
-@torch.no_grad()
 def _speed(model: TrainedModule, saved: Forward, split: BatchSet) -> Row:
-    """Time the user's module, its export at full size, and the saved one. They take turns."""
+    """Time the user's module, its export at full size, and the saved one."""
     middle = len(split) // 2 - (len(split) == 2)
+    batch = split[middle]
 
     def original(*inputs: Tensor) -> object:
         args, kwargs = filled(model.exported.form, inputs)
         with warnings.catch_warnings(action="ignore"):
             return model.module(*args, **kwargs)
 
-    timed: list[Callable[..., object]] = [original, model.forward.module, saved]
-    times: list[list[float]] = [[], [], []]
-    end = time.monotonic() + _TIMED_SECONDS
-    while len(times[0]) < _TIMED_ROUNDS[time.monotonic() < end]:
-        for forward, own in zip(timed, times, strict=True):
-            inputs = split[middle].to(model.device)
-            started = time.perf_counter()
-            forward(*inputs)
-            # Reading a number waits for the device.
-            inputs[0].new_zeros(()).item()
-            own.append(time.perf_counter() - started)
-    before, exported, after = (split.counts[middle] / min(own) for own in times)
+    def one_pass(forward: Callable[..., object]) -> None:
+        inputs = batch.to(model.device)
+        forward(*inputs)
+        # Reading a number waits for the device.
+        inputs[0].new_zeros(()).item()
+
+    seconds = least_seconds([partial(one_pass, f) for f in (original, model.forward.module, saved)])
+    before, exported, after = (split.counts[middle] / own for own in seconds)
     return {
         "batch": split.counts[middle],
         "examples_per_second_before": before,

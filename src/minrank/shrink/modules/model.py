@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from minrank.data.batches import shapes, tensors, users_code
+from minrank.data.batches import bytes_of, shapes, tensors, users_code
 from minrank.errors import MinrankError, first_line
 from minrank.pretrained.files import Row
 from minrank.pretrained.losses import ROUNDING
@@ -201,7 +201,7 @@ class TrainedModule:
         weights = {k: x for k, x in self.module.state_dict().items() if isinstance(x, Tensor)}
         for name, x in sorted(weights.items()):
             digest.update(f"{name}{list(x.shape)}".encode())
-            digest.update(x.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            digest.update(bytes_of(x).data)
         return digest.hexdigest()
 
     @property

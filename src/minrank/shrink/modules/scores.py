@@ -1,7 +1,6 @@
 """What a truncation loses, against the original on the same examples, with a paired interval."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
 from minrank.data.batches import shapes, users_code
-from minrank.data.metrics import Metric, class_logits, joined
+from minrank.data.metrics import Metric, joined
 from minrank.errors import MinrankError
 from minrank.pretrained.files import Row, TensorsByName, identify
 from minrank.pretrained.job import StageBar
@@ -100,7 +99,7 @@ class Scorer:
         sample = Sample(
             estimate=lost, deviations=deviations, resampled=True, sequences=count, groups=count
         )
-        return (before, after), sample, _UNSEEN * _range_of(metric, both[0], target) / count
+        return (before, after), sample, _UNSEEN * metric.span(both[0], target) / count
 
     def _original_scores(self, split: BatchSet) -> TensorsByName:
         pairs = [for_metric(*own, batch) for batch, own in self._originals(split)]
@@ -203,18 +202,3 @@ def for_metric(
 def joined_pairs(pairs: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor, np.ndarray]:
     with users_code(f"Predictions and targets such as {shapes(pairs[0])} cannot be joined"):
         return joined(pairs)
-
-
-def _range_of(metric: Metric, prediction: Tensor, target: Tensor) -> float:
-    """Return how far a metric of classes falls from all right to all wrong. Others never jump."""
-    with suppress(
-        Exception
-    ):  # The targets are no classes, or the metric takes only real predictions.
-        if not target.is_floating_point() or ((target == 0) | (target == 1)).all():
-            if prediction.numel() == target.numel():
-                right = (10.0 * target - 5).reshape(prediction.shape)
-                return abs(metric(right, target) - metric(-right, target))
-            right = torch.zeros_like(prediction).contiguous()
-            class_logits(right, target).scatter_(-1, target.long().clamp(min=0)[..., None], 1)
-            return abs(metric(right, target) - metric(-right, target))
-    return 0.0

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from minrank.data.arrays import listed
+from minrank.data.arrays import SUFFIXES, listed
+from minrank.data.loaders import PARTS
 from minrank.data.roles import ColumnKeys
 from minrank.data.sentences import Sentences, read_sentences
 from minrank.errors import MinrankError, counted
 from minrank.signature import IGNORED
 
 _BATCH, _LONGEST = 16, 512
-_SUFFIXES = {"train": "", "validation": "_val", "test": "_test"}
 
 
 def read_table(path: Path, keys: ColumnKeys, encoding: str | None) -> Sentences:
@@ -66,7 +66,7 @@ def sentence_loaders(
     is_judged = (lengths > 0) & (table.scored if labels is not None else True)
     loaders: dict[str, DataLoader[Any]] = {}
     used = 0
-    for part, suffix in _SUFFIXES.items():
+    for part, suffix in zip(PARTS, SUFFIXES, strict=True):
         rows = np.flatnonzero(
             (table.suffixes == suffix) & (lengths > 0 if part == "train" else is_judged)
         )
