@@ -12,7 +12,14 @@ from release import timed
 import minrank
 
 STARTS = ("own", "none", "wrong")
-TIMED = {"teacher": [], "witness": ["model=kernel"], "mqar": ["model=kernel"]}
+MQAR = ["task=mqar", "model=kernel"]
+TIMED = {
+    "teacher": ["task=teacher"],
+    "witness": ["task=witness", "model=kernel"],
+    "mqar_8": [*MQAR, "task.vocab_size=8", "task.pairs=2"],
+    "mqar_16": [*MQAR, "task.vocab_size=16", "task.pairs=4"],
+    "mqar_32": MQAR,
+}
 
 
 def answer(model: str, settings: dict[str, Any]) -> int | None:
@@ -55,7 +62,7 @@ def speed(out: Path, tasks: list[str], seeds: int, bracket: bool) -> None:
     """Whole commands. The bracket, which trains every rank from scratch, runs the first seed only."""
     out.mkdir(parents=True, exist_ok=True)
     for task in tasks:
-        command, times = ["find", f"task={task}", *TIMED[task]], []
+        command, times = ["find", *TIMED[task]], []
         for seed in range(seeds):
             found = timed([*command, f"seed={100 * seed}"], out / f"{task}_{seed}")
             times.append(found.seconds)
