@@ -20,6 +20,10 @@ class UnsupportedRank(MinrankError):
     """The model cannot be built at this rank. The message says which ranks it can take."""
 
 
+class UnreadLength(MinrankError):
+    """A file holds whole sequences, whose length `seq_len` cannot set."""
+
+
 class ChangedCode(MinrankError):
     """A user's code is not what a stored run was made with."""
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import unusual
 from helpers import QUICK, ROOT, attention_data, rows, summary, sweep
+from safetensors.numpy import save_file
 
 import minrank
 from minrank.config.catalog import GROUPS, LAUNCHER, choices, override_key, read_choice, section
@@ -120,6 +121,9 @@ def test_runs_that_differ_in_an_unread_key_merge(cli):
         ("teacher", "5"),
     ]
     assert len(summary()["verdicts"]) == 3
+    for command in ("train", "find", "predict"):
+        code, _, err = cli(command, "task=file", "task.path=d.npz", "seq_len=4")
+        assert (code, "seq_len is not read by task=file" in err) == (2, True)
 
 
 @pytest.mark.quick
@@ -141,11 +145,14 @@ def test_the_command_line_overrides_an_experiments_grid():
 def test_every_config_composes_and_passes_the_schema(group, name):
     np.savez("d.npz", **dict(zip("XY", attention_data(2, size=40), strict=True)))
     Path("d.txt").write_text(" ".join(str(n**3) for n in range(5000)))
+    save_file(dict(np.load("d.npz")), "d.safetensors")
     one_of_many = ["rank=64", "optimizer.lr=0.001,0.01", "optimizer.weight_decay=0"]
     partners = {
         "task=file": ["task.path=d.npz"],
         "task=text": ["task.path=d.txt", "model=lm"],
         "model=lm": ["task.path=d.txt", "task=text"],
+        "model=transformers": ["task.path=d.txt", "task=text"],
+        "task=loaders": ["task.path=d.safetensors"],
         "model=sketch": ["task=transcript"],
         **{
             f"experiment={large}": ["task.train_size=200", "task.held_out_size=20", *one_of_many]

@@ -39,7 +39,7 @@ from minrank.config.schema import (
     unread_key,
 )
 from minrank.constructors import MISSING, parameters
-from minrank.errors import ChangedCode, MinrankError
+from minrank.errors import ChangedCode, MinrankError, UnreadLength
 from minrank.limits import Count, Positive, Seed, Whole, available_memory
 from minrank.models.base import Model
 from minrank.models.families import read_fields
@@ -66,7 +66,12 @@ def complete(point: Point, hashes: Hashes) -> RunSettings:
 
 def revised(spec: RunSettings, point: Point, memory: int) -> RunSettings:
     """Add the task's revision to a draft. This may read the data."""
-    revision, recipe = revision_and_recipe(spec.task, memory)
+    try:
+        revision, recipe = revision_and_recipe(spec.task, memory)
+    except UnreadLength:
+        # Another task of the sweep may read it.
+        task = replace(spec.task, sizes=spec.task.sizes | {"seq_len": None})
+        return revised(replace(spec, task=task), point, memory)
     if unset := {key: value for key, value in recipe.items() if point.get(key) is None}:
         spec = RunSettings.from_flat(spec.flat | unset)
     if revision:
@@ -287,7 +292,7 @@ def _trainer_revision(trainer: TrainerSettings) -> str | None:
 
 
 def refuse_unread_keys(points: Iterable[Point], runs: Collection[Settings]) -> None:
-    read = {key for settings in runs for key in settings}
+    read = {key for own in runs for key in own if key not in TASK_SIZES or own[key] is not None}
     read.update(DERIVED, [EPOCHS])
     for point in points:
         for key, value in point.items():

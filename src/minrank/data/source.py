@@ -14,7 +14,7 @@ from minrank.data.roles import ColumnKeys, Unclear
 from minrank.data.sentences import has_sentences, sentence_arrays, tokenised
 from minrank.data.series import read_series, refuse_long_series
 from minrank.data.table import FileTable, open_table
-from minrank.errors import MinrankError
+from minrank.errors import MinrankError, UnreadLength
 
 # The validation set is measured at every evaluation, so it stops growing when it has passed both.
 _ENOUGH_SEQUENCES, _ENOUGH_NUMBERS = 1000, 2**23
@@ -123,7 +123,7 @@ class Source:
         }
         for readers, given in by_readers.items():
             for key in (key for key, value in given.items() if value and kind not in readers):
-                raise MinrankError(
+                raise (UnreadLength if key == "seq_len" else MinrankError)(
                     f"{key} is not read by task=file for {kind}, which is how {self.path} is read. "
                     f"It is for {' or '.join(readers)}. Remove it."
                 )

@@ -187,6 +187,8 @@ def plan(
                 if skipped is None or not model_class(spec.model.target)[0].skips_rejected_sizes:
                     raise
                 rejected[_kind(spec)] = error
+    # Only a file's contents tell whether it reads seq_len.
+    refuse_unread_keys(points, [*others, *(spec.flat for spec in drafts)])
     if skipped is not None:
         skipped += [spec for spec in drafts if _kind(spec) in rejected]
         taken = {spec.model.name for spec in drafts if _kind(spec) in tried}

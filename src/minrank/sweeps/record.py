@@ -91,6 +91,7 @@ class Sweep:
 
     def rows(self) -> list[dict[str, Any]]:
         """Return the rows of results.csv, ready for `pandas.DataFrame`."""
+        varying = [key for key in self._labels.varying if key != "seq_len"]
         return [
             {
                 "run_id": run.run_id,
@@ -102,7 +103,7 @@ class Sweep:
                 "best_step": run.best_step,
                 "parameters": run.parameters,
                 "state_size": run.state_size,
-                **self._labels.of(run.settings, self._labels.varying),
+                **self._labels.of(run.settings, varying),
                 **run.metrics,
                 **_proved(run),
                 "cause": run.cause and without_folders(run.cause, run.settings),
