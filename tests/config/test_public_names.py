@@ -99,8 +99,9 @@ def test_a_public_class_is_the_same_run_as_its_name(group):
         return draft(point, {}).run_id
 
     composer = Composer()
+    classes = make_classes.CLASSES | {"transformers": "Transformers", "loaders": "Loaders"}
     for name in choices(group):
-        assert run_id(getattr(minrank, make_classes.CLASSES[name])) == run_id(name)
+        assert run_id(getattr(minrank, classes[name])) == run_id(name)
 
 
 @pytest.mark.quick

@@ -22,12 +22,12 @@ import minrank
 from minrank.errors import MinrankError
 from minrank.pretrained.job import StageBar
 from minrank.shrink import fit
-from minrank.shrink.modules import measure
 from minrank.shrink.modules.batches import BatchSet
 from minrank.shrink.modules.exporting import evaluating
 from minrank.shrink.modules.fit import HeadFit
 from minrank.shrink.modules.model import TrainedModule
 from minrank.shrink.modules.scores import Scorer
+from minrank.training import timing
 
 
 def inputs(count, seed=0, length=6):
@@ -39,7 +39,7 @@ BATCHES = list(inputs(40).split(8))
 
 @pytest.fixture(autouse=True)
 def quick_timing(monkeypatch):
-    monkeypatch.setattr(measure, "_TIMED_SECONDS", 0)
+    monkeypatch.setattr(timing, "_SECONDS", 0)
 
 
 def shrink(module, data, **options):
