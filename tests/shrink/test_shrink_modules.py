@@ -15,6 +15,7 @@ import transformers as hf
 from any_modules import WIDTH, Attention, Planted
 from dashboard_client import dashboard
 from helpers import ROOT, rows, summary
+from shell import in_report, on_page, run_as_printed
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -221,6 +222,17 @@ def test_the_command_shrinks_a_classifier_on_a_table(cli, classifier, monkeypatc
     assert Path("out/report.html").read_bytes() == before
     page = dashboard().get("/results?in=out").text
     assert "With heads of size 4" in page and "input_ids=input_ids" in page
+
+
+def test_a_stopped_command_is_resumed_as_its_page_says(cli, classifier, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("minrank.shrink.modules.measure._curve", interrupt)
+        assert cli("shrink", "checkpoint=model", "data=a.csv", "rank=4", "logger=csv", "out=out")[0]
+    assert run_as_printed(on_page(dashboard().get("/results?in=out").text)) == 0
+    assert (summary()["head_size"], in_report()) == (4, None)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import minrank
 from minrank.render.tables import rank_table
 from minrank.verdicts import statements as says
 from minrank.verdicts.comparison import frontiers
-from minrank.verdicts.evidence import Evidence
+from minrank.verdicts.evidence import Evidence, SearchFacts
 from minrank.verdicts.judge import judge
 
 CRITERIA = [
@@ -274,3 +274,88 @@ def test_each_statement_of_a_comparison_is_true_of_all_that_was_trained():
             else:
                 check(said, found.verdict, truth, list(judged)[::-1])
     assert min(seen[kind] for kind in (says.AtEqualSize, says.TryLarger, says.LookElsewhere)) > 0
+
+
+def random_search(rng):
+    """A reference, smaller ranks, a control and two fits, in any order of merit."""
+    levels = [0.3, 0.33, 0.45, 0.9, 1.95]
+    reference, control, linear = rng.choice(levels, 3)
+    ranks = [*sorted(rng.choice(range(1, 8), 2, replace=False).tolist()), 8]
+    start = {"trainer.start_from": "a run"} if rng.random() < 0.5 else {}
+
+    def seeds(rank, level, settings):
+        for seed in range(3):
+            parts = level + rng.normal(0, 0.01) + rng.normal(0, 0.05, (2, 60))
+            yield scored_run(rank, seed, *parts, CRITERIA[2], settings)
+
+    levels = {rank: reference + rng.choice([0, 0.2]) * (rank < 8) for rank in ranks}
+    judged = [pair for rank in ranks for pair in seeds(rank, levels[rank], start)]
+    controls = list(seeds(8, control, {"model.attention": False}))
+    later = list(seeds(rng.choice(ranks), reference + rng.choice([0, 0.2]), {"later": True}))
+    facts = SearchFacts(
+        run_ids=[run.run_id for run, _ in judged],
+        control_ids=[run.run_id for run, _ in controls],
+        scratch_ids=[run.run_id for run, _ in later],
+        ranks=ranks,
+        rejected=sorted({*range(1, 9)} - {*ranks}),
+        full_rank=8,
+        predicted_rank=rng.choice([None, 3]),
+        stopped=rng.choice([None, None, "it was interrupted", "it would pass find.max_runs=9"]),
+    )
+    every = judged + controls + later
+    evidence = Evidence.of_search(facts, [r for r, _ in every], {r.run_id: s for r, s in every})
+    fits = {"constant": 2.0, "linear": linear}
+    fits = {name: dict.fromkeys(("loss", "test", "validation"), v) for name, v in fits.items()}
+    return replace(evidence, fits=fits), Truth(judged, CRITERIA[2], True)
+
+
+def test_each_statement_of_a_search_is_true_of_its_runs_and_baselines():
+    seen = Counter()
+    for seed in range(200):
+        evidence, truth = random_search(np.random.default_rng(seed))
+        verdict, facts, tolerance = judge(evidence, {}), evidence.search, CRITERIA[2].tolerance
+        control = statistics.fmean(run.loss for run in evidence.controls)
+        losses = {"no_attention": control, "linear": evidence.fits["linear"]["loss"], "constant": 2}
+        if verdict.smallest_solving_rank:
+            assert truth.level() - min(losses.values()) < (2 - min(losses.values())) / 4
+        for said in verdict.statements:
+            seen[type(said)] += 1
+            match said:
+                case says.Baselines():
+                    assert said.reference == pytest.approx(truth.level())
+                    assert said.losses == pytest.approx(losses)
+                case says.WithoutAttention():
+                    assert (
+                        said.lower < said.value == pytest.approx(control) and control < said.upper
+                    )
+                    assert said.outcome != "as well" or said.upper <= truth.target
+                    assert said.outcome != "worse" or said.lower > truth.target
+                    assert verdict.attention_helps == {"as well": False, "worse": True}.get(
+                        said.outcome
+                    )
+                case says.AttentionAddsNothing():
+                    assert control <= truth.target
+                case says.WeakReference():
+                    assert truth.level() > losses[said.baseline] + tolerance
+                    assert verdict.smallest_solving_rank is None
+                case says.LinearIsBetter():
+                    assert truth.level() > losses["linear"] + tolerance
+                case says.FromScratch():
+                    every = [*evidence.runs, *evidence.later_runs]
+                    fresh = [run for run in every if "trainer.start_from" not in run.settings]
+                    for size, counts in said.runs.items():
+                        met = [truth.meets(run.loss) for run in fresh if run.rank == size]
+                        assert counts == (sum(met), len(met))
+                    assert said.is_fine_tuned == (len(fresh) < len(every))
+                case says.Unfinished():
+                    assert (said.reason, said.at_budget) == (facts.stopped, "max" in facts.stopped)
+                case says.Skipped():
+                    assert sorted([*said.sizes, *truth.ok]) == list(range(1, 9))
+                case says.Predicted():
+                    assert said.size == facts.predicted_rank
+                case says.Checkpoint() if not verdict.smallest_solving_rank:
+                    assert truth.chosen([*evidence.runs, *evidence.controls]).run_id in said.path
+                case _:
+                    check(said, verdict, truth, facts.ranks)
+    rarest = says.AttentionAddsNothing, says.WeakReference, says.LinearIsBetter, says.FromScratch
+    assert min(map(seen.__getitem__, rarest)) > 0
