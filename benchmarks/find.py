@@ -16,8 +16,8 @@ MQAR = ["task=mqar", "model=kernel"]
 TIMED = {
     "teacher": ["task=teacher"],
     "witness": ["task=witness", "model=kernel"],
-    "mqar_8": [*MQAR, "task.vocab_size=8", "task.pairs=2"],
-    "mqar_16": [*MQAR, "task.vocab_size=16", "task.pairs=4"],
+    "mqar_12": [*MQAR, "task.vocab_size=12", "task.pairs=2", "seq_len=8"],
+    "mqar_20": [*MQAR, "task.vocab_size=20", "task.pairs=3", "seq_len=12"],
     "mqar_32": MQAR,
 }
 
