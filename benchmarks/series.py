@@ -97,9 +97,9 @@ def lookup(rng: np.random.Generator, kind: int) -> dict[str, np.ndarray]:
     return {"key": keys, "stored": stored, "value": value} | ({"asked": asked} if kind == 3 else {})
 
 
-def generated(out: Path, part: str, count: int, max_runs: int) -> None:
+def generated(out: Path, part: str, seeds: range, max_runs: int) -> None:
     answers = []
-    for seed in range(count):
+    for seed in seeds:
         rng, folder = np.random.default_rng([seed, len(part)]), out / f"{part}_{seed}"
         columns = (
             lookup(rng, seed % 4)
@@ -121,7 +121,7 @@ def generated(out: Path, part: str, count: int, max_runs: int) -> None:
         losses = {"reference": verdict.reference_loss} | (verdict.baselines or {})
         told = " ".join(f"{name}={loss:.3g}" for name, loss in losses.items())
         print(f"{seed}: {answers[-1]} {told} ({time.process_time() - started:.0f} s)", flush=True)
-    print(f"attention_helps, of {count}: {dict(Counter(answers))}")
+    print(f"attention_helps, of {len(seeds)}: {dict(Counter(answers))}")
 
 
 def reading(out: Path) -> None:
@@ -167,9 +167,8 @@ if __name__ == "__main__":
     parser.add_argument("file", type=Path, nargs="?")
     parser.add_argument("--release", type=Path, help="a checkout of the release")
     parser.add_argument("--count", type=int, default=20, help="how many series to generate")
-    parser.add_argument(
-        "--max-runs", type=int, default=120, help="18 stops once the control is known"
-    )
+    parser.add_argument("--seed", type=int, default=0, help="that of the first series")
+    parser.add_argument("--max-runs", type=int, default=120, help="the budget of each search")
     given = parser.parse_args()
     given.out.mkdir(parents=True, exist_ok=True)
     if given.part == "ett":
@@ -179,4 +178,6 @@ if __name__ == "__main__":
     elif given.part == "reading":
         reading(given.out)
     else:
-        generated(given.out, given.part, given.count, given.max_runs)
+        generated(
+            given.out, given.part, range(given.seed, given.seed + given.count), given.max_runs
+        )

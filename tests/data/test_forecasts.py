@@ -231,3 +231,15 @@ def test_attention_helps_where_the_next_value_must_be_looked_up():
     sweep(data="data.csv", rank=[1, 8], steps=300, settings=settings)
     assert summary()["attention_helps"] is True
     assert summary()["reference_loss"] < 0.6 * summary()["baselines"]["linear"]
+
+
+def test_a_value_is_looked_up_by_a_key_in_another_column():
+    rng = np.random.default_rng(0)
+    (key, asked), stored = rng.integers(3, size=(2, 3000)), rng.normal(size=3000)
+    v, memory = np.zeros(3000), np.zeros(3)
+    for row in range(2999):
+        v[row + 1], memory[key[row]] = memory[asked[row]], stored[row]
+    saved(key=key, asked=asked, stored=stored, v=v)
+    settings = {"task.target_columns": "v", "seq_len": 12, "task.horizon": 1} | ONE_STACK
+    found = sweep(data="data.csv", rank=[32], seed=range(4), steps=1000, settings=settings)
+    assert min(run.loss for run in found.runs) < 0.3 * np.var(v)

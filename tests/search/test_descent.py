@@ -14,6 +14,7 @@ from minrank.search.descent import descend, make_safe, next_size_from_scratch
 from minrank.search.ladder import Ladder, tune
 from minrank.search.study import Study, Trial
 from minrank.verdicts import statements as says
+from minrank.verdicts.baselines import without_attention_so_far
 from minrank.verdicts.evidence import Evidence, SearchFacts
 from minrank.verdicts.judge import judge
 
@@ -129,6 +130,21 @@ def test_a_ladder_adds_seeds_that_would_decide_and_never_reads_the_third_part():
     trials = asked(lambda trial: 1)
     assert {rank for rank, seed, _ in trials if seed >= 4} == {2, 4}
     assert trials == asked(lambda trial: 5 / trial.rank + trial.seed)
+
+
+@pytest.mark.parametrize(("stuck", "seeds"), [((), 4), ((1, 2), 8)])
+def test_a_ladder_adds_seeds_where_stuck_ones_hide_that_attention_helps(stuck, seeds):
+    study = Study(size_key="rank", sizes=[1, 2], seeds=4)
+    ladder = Ladder(
+        study=study, reference=Trial(2, 0), truncates=True, has_control=True, most_runs=120
+    )
+
+    def losses(trial):
+        return np.full((2, 10), 1 + (bool(trial.changes) or trial.seed in stuck))
+
+    pairs = play(study, ladder.rounds(), losses, RELATIVE)
+    assert {trial.seed for trial in pairs} == set(range(seeds))
+    assert without_attention_so_far(study.evidence(ladder.judged(), ladder.controls())).misses
 
 
 def test_a_descent_stores_ordinary_runs_confirms_its_winner_and_resumes():

@@ -9,7 +9,7 @@ from typing import Any
 from minrank.search.recipe import improves
 from minrank.search.study import FINE_TUNING_RATE, Changes, Rounds, Study, Trial
 from minrank.verdicts.baselines import weak_reference, without_attention_so_far
-from minrank.verdicts.rules import SizeResults, judge_sizes
+from minrank.verdicts.rules import SizeResult, SizeResults, judge_sizes
 
 RATES = (1 / 3, 1.0, 0.1)
 """The learning rates to try, against the usual one. The architecture is chosen at the first."""
@@ -95,6 +95,7 @@ class Ladder:
     """Whether it helped, for each size that was retried."""
     seeds: dict[int, int] = field(default_factory=dict)
     """How many each size gets."""
+    control_seeds: int = 0
     from_scratch: set[int] = field(default_factory=set)
     fine_tuned: set[int] = field(default_factory=set)
     """The sizes that are trained from scratch, and those that are fine-tuned."""
@@ -105,6 +106,7 @@ class Ladder:
         if self.scouts:
             rungs = yield from self._scout()
         self.seeds = dict.fromkeys(sorted({*rungs, top}), self.study.seeds)
+        self.control_seeds = self.study.seeds if self.has_control else 0
         self.from_scratch, self.fine_tuned = {top}, {top}
         upper_steps = 0
         while True:
@@ -127,6 +129,8 @@ class Ladder:
             control = without_attention_so_far(evidence)
             if control and control.meets:  # Attention adds nothing, so no rank is worth more runs.
                 return
+            if control and self._add_control_seeds(control, results.target):
+                continue
             may_help = (
                 not control or evidence.sign * (control.interval.estimate - results.target) > 0
             )
@@ -199,7 +203,7 @@ class Ladder:
 
     def _controls(self) -> list[Trial]:
         changes = (*self.reference.changes, _ATTENTION_OFF)
-        seeds = range(self.study.seeds if self.has_control else 0)
+        seeds = range(self.control_seeds)
         return [replace(self.reference, seed=seed, changes=changes) for seed in seeds]
 
     def controls(self) -> list[Trial]:
@@ -256,15 +260,27 @@ class Ladder:
         """Double the seeds of an undecided size at either end, if by its estimate that decides it."""
         top = self.reference.rank
         for size in dict.fromkeys(results.undecided[-1:] + results.undecided[:1]):
-            interval, count = results.by_size[size].interval, 2 * self.seeds[size]
-            hoped = interval.with_twice_the_seeds()
-            decides = not hoped.lower <= results.target <= hoped.upper
-            was_open = interval.lower <= results.target <= interval.upper
+            count = 2 * self.seeds[size]
             affordable = self.study.spent() + 3 * count <= self.most_runs
-            if was_open and decides and count <= most and affordable:
+            decides = _twice_the_seeds_decide(results.by_size[size], results.target)
+            if decides and count <= most and affordable:
                 self.seeds[size], self.seeds[top] = count, max(count, self.seeds[top])
                 return True
         return False
+
+    def _add_control_seeds(self, control: SizeResult, target: float) -> bool:
+        """The same for whether attention helps, which one stuck seed of the reference leaves open."""
+        top, count = self.reference.rank, 2 * self.control_seeds
+        affordable = self.study.spent() + 2 * count <= self.most_runs
+        if _twice_the_seeds_decide(control, target) and count <= _MOST_SEEDS and affordable:
+            self.control_seeds, self.seeds[top] = count, max(count, self.seeds[top])
+            return True
+        return False
+
+
+def _twice_the_seeds_decide(result: SizeResult, target: float) -> bool:
+    now, hoped = result.interval, result.interval.with_twice_the_seeds()
+    return now.lower <= target <= now.upper and not hoped.lower <= target <= hoped.upper
 
 
 def _likely_too_small(results: SizeResults, sign: int) -> int | None:
