@@ -24,10 +24,11 @@ def fill(out: Path) -> None:
     trained = minrank.sweep(
         rank=[1, 2, 4, 8], grid={"seq_len": [4, 6, 8, 12]}, out=out, logger="csv", progress=False
     )
+    stored = OutFolder(out)
     for run in trained.runs:
         for seed in range(1, RUNS // len(trained.runs)):
             spec = RunSettings.from_flat(run.settings | {"seed": seed})
-            folder = OutFolder(out).run(spec.run_id)
+            folder = stored.run(spec.run_id)
             shutil.copytree(run.folder, folder.path)
             folder.write_settings(spec)
             folder.write_result(replace(run, run_id=spec.run_id, settings=spec.flat))
