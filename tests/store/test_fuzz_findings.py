@@ -49,6 +49,8 @@ def browse(*pages):
         (FINDINGS, "heads/3/scores_rank_99", "x"),
         (FINDINGS, "budget", 0.5),
         (FINDINGS, "truncation", []),
+        (FINDINGS, "truncation/0/method", "plain"),
+        (FINDINGS, "check", {}),
         ("audit/audit.json", "model", 0.5),
     ],
 )

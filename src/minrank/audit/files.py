@@ -58,6 +58,11 @@ class TextFindings:
     truncation: Annotated[list[Row], Field(min_length=1)]
     budget: Row | None
 
+    def __post_init__(self) -> None:
+        has_original = any(row.get("method") == "none" for row in self.truncation)
+        if not has_original or "loss_difference" not in self.check:
+            raise ValueError("the findings lack the original's loss, or its check")
+
 
 @dataclass(frozen=True, kw_only=True)
 class AuditedText(TextFindings):
