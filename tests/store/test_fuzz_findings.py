@@ -52,6 +52,7 @@ def browse(*pages):
         (FINDINGS, "truncation/0/method", "plain"),
         (FINDINGS, "check", {}),
         ("audit/audit.json", "model", 0.5),
+        ("reproduction/summary.json", "claims/0/claim", [None]),
     ],
 )
 def test_report_flags_a_value_of_the_wrong_kind(cli, file, place, value):

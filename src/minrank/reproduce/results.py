@@ -1,5 +1,6 @@
 """Measured claims, as claims.csv, summary.json and the report."""
 
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from minrank.render.view import Spec
 from minrank.store.files import (
     blaming,
     csv_text,
+    parsed,
     read_json,
     write_json,
 )
@@ -23,6 +25,18 @@ ClaimEntry = dict[str, Any]
 
 _COLUMNS = ("claim", "source", "criterion", "measured", "verdict")
 _UNFINISHED = "Some claims are not measured yet."
+
+
+@dataclass(frozen=True)
+class _StoredClaim:
+    claim: str
+    paper: str
+    source: str
+    statement: str
+    criterion: str
+    measured: str
+    verdict: str
+    presets: str
 
 
 class ReproductionResults(Results):
@@ -82,9 +96,10 @@ class ReproductionResults(Results):
 
     def _claims(self) -> list[ClaimEntry]:
         """A claim that could not be measured names its sweep, which lies in this folder."""
+        stored = parsed(list[_StoredClaim], self.folder.summary, self.summary().get("claims", []))
         return [
-            claim | {"measured": claim["measured"].replace(f"{self.folder.path}/", "")}
-            for claim in self.summary().get("claims", [])
+            asdict(claim) | {"measured": claim.measured.replace(f"{self.folder.path}/", "")}
+            for claim in stored
         ]
 
     def _charts(self) -> dict[str, Spec]:
