@@ -22,10 +22,10 @@ RUN = "sweep/runs/deffb389cb549319"
 FINDINGS = "audit/texts/722e8daa30b949bc.json"
 
 
-def changed(file, place, value):
+def changed(file, place, value, stored=STORED):
     """Copy the stored result that holds `file`, and set one value in it. Return the result's name."""
     name, path = file.partition("/")[0], Path(file)
-    shutil.copytree(STORED / name, name)
+    shutil.copytree(stored / name, name)
     load, dump = (json.loads, json.dumps) if ".json" in file else (yaml.safe_load, yaml.safe_dump)
     contents = load(path.read_text())
     *parents, last = (int(key) if key.isdigit() else key for key in place.split("/"))
@@ -52,7 +52,6 @@ def browse(*pages):
         (FINDINGS, "truncation/0/method", "plain"),
         (FINDINGS, "check", {}),
         ("audit/audit.json", "model", 0.5),
-        ("reproduction/summary.json", "claims/0/claim", [None]),
     ],
 )
 def test_report_flags_a_value_of_the_wrong_kind(cli, file, place, value):
@@ -80,6 +79,11 @@ def test_an_audit_that_lost_its_findings_is_not_listed_as_finished():
 def test_a_prediction_with_no_noise_is_flagged():
     changed("prediction/summary.json", "noise_level", 0)
     assert "is damaged" in browse("/results?in=prediction")[0]
+
+
+def test_a_claim_whose_name_is_no_text_is_flagged():
+    changed("reproduction/summary.json", "claims/0/claim", [None], ROOT / "tests/stored/2")
+    assert "is damaged" in browse("/results?in=reproduction")[0]
 
 
 def test_a_name_that_is_not_utf8_is_shown_escaped():
