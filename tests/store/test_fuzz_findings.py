@@ -86,6 +86,11 @@ def test_a_claim_whose_name_is_no_text_is_flagged():
     assert "is damaged" in browse("/results?in=reproduction")[0]
 
 
+def test_versions_that_are_no_mapping_are_flagged():
+    changed("certificate/summary.json", "versions", "x")
+    assert "is damaged" in browse("/results?in=certificate")[0]
+
+
 def test_a_name_that_is_not_utf8_is_shown_escaped():
     changed(f"{RUN}/result.json", "settings/task.path", "/caf\udce9.npz")
     assert "/caf\\udce9.npz" in browse(f"/run?in=sweep&run={Path(RUN).name}")[0]

@@ -177,7 +177,8 @@ class Results:
     def page(self, shared: bool = False) -> Page:
         """Return the page of the dashboard or, if `shared`, the same with no folder above `out`."""
         charts, tables = self.exhibits()
-        settings = self.settings() | self.summary().get("versions", {})
+        with blaming(self.folder.summary):
+            settings = self.settings() | self.summary().get("versions", {})
         values = {
             "title": self.folder.path.name,
             "subtitle": self.about(),
