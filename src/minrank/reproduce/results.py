@@ -74,18 +74,15 @@ class ReproductionResults(Results):
 
     def page(self, shared: bool = False) -> Page:
         page = super().page(shared)
-        with blaming(self.folder.summary):
-            return Page(__package__, "claims.html", page.values | {"claims": self._claims()})
+        return Page(__package__, "claims.html", page.values | {"claims": self._claims()})
 
     def next_step(self) -> NextStep | None:
-        with blaming(self.folder.summary):
-            has_failed = any(map(_failed, self._claims()))
+        has_failed = any(map(_failed, self._claims()))
         retry = "Once the cause is fixed, to measure the claims that failed"
         return super().next_step() or (self.again(retry) if has_failed else None)
 
     def settings(self) -> Settings:
-        with blaming(self.folder.summary):
-            return {"paper": ",".join(dict.fromkeys(claim["paper"] for claim in self._claims()))}
+        return {"paper": ",".join(dict.fromkeys(claim["paper"] for claim in self._claims()))}
 
     def make_exhibits(self) -> Exhibits:
         claims, charts = self._claims(), self._charts()
