@@ -253,7 +253,7 @@ def _try_out(spec: RunSettings, memory: int, hardware: Hardware) -> PlannedRun:
         predicted_bytes = require_fit(model, task)
     elif task.streams:
         predicted_bytes = require_fit(build_model(spec, task.signature), task)
-    data_bytes = task.memory() or sum(a.nbytes for split in task.splits for a in split.values())
+    data_bytes = task.memory() or sum(_held(a) for split in task.splits for a in split.values())
     weights = sum(tensor.nbytes for tensor in model.state_dict().values())
     built_in = is_built_in(spec.model, spec.task)
     with building(f"task={spec.task.name}", built_in=built_in):
@@ -303,6 +303,13 @@ def _try_out(spec: RunSettings, memory: int, hardware: Hardware) -> PlannedRun:
         is_timed=model.is_timed or task.is_timed,
         notes=tuple(filter(None, [task.describe(), *task.split_notes, built])),
     )
+
+
+def _held(array: torch.Tensor) -> int:
+    """Overlapping windows are views of one tensor, and take no more than it does."""
+    if not isinstance(array, torch.Tensor):
+        return array.nbytes
+    return min(array.nbytes, array.untyped_storage().nbytes())
 
 
 def _require_even(trainer: TrainerSettings, processes: int) -> None:
