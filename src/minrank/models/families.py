@@ -9,7 +9,7 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from itertools import islice
@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from minrank.data.batches import leaves
 from minrank.errors import MinrankError, UnsupportedRank, did_you_mean, first_line
 
 Fields = dict[str, Any]
@@ -218,13 +219,11 @@ def cache_size(network: Any, tokens: int) -> int | None:
 
 
 def _tensors(held: object) -> Iterator[Tensor]:
-    if isinstance(held, Tensor):
-        yield from [held] if held.is_floating_point() else []
-    elif isinstance(held, list | tuple | Mapping):
-        for part in held.values() if isinstance(held, Mapping) else held:
-            yield from _tensors(part)
-    elif "Cache" in type(held).__name__ or "Layer" in type(held).__name__:
-        yield from _tensors(vars(held))
+    for leaf in leaves(held):
+        if isinstance(leaf, Tensor) and leaf.is_floating_point():
+            yield leaf
+        elif "Cache" in type(leaf).__name__ or "Layer" in type(leaf).__name__:
+            yield from _tensors(vars(leaf))
 
 
 def with_zero_weights(family: str, fields: Fields) -> nn.Module:
