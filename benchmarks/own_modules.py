@@ -1,7 +1,7 @@
 """A user's own module and DataLoader: the search's accuracy and cost, a run's time, and memory.
 
 python benchmarks/own_modules.py planted [--teachers 20] [--first 0] [--steps N] [--optuna]
-python benchmarks/own_modules.py loop [--steps 1000]
+python benchmarks/own_modules.py loop [--steps 1000] [--lightning]
 python benchmarks/own_modules.py memory
 """
 
@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterable
 
 import torch
+from lightning import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset, TensorDataset
@@ -131,18 +132,30 @@ def encoder(rank: int) -> nn.Module:
     return nn.Sequential(nn.Linear(WIDTH, 4 * rank), layer, nn.Linear(4 * rank, WIDTH))
 
 
+class LightningEncoder(LightningModule):
+    def __init__(self, rank: int) -> None:
+        super().__init__()
+        self.network = encoder(rank)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.network(x)
+
+    def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        return nn.functional.mse_loss(self(batch[0]), batch[1])
+
+
 def loop(options: argparse.Namespace) -> None:
     def part(count: int) -> DataLoader:
         return DataLoader(TensorDataset(x := torch.randn(count, 24, WIDTH), x.flip(1)), 32)
 
-    steps = options.steps or 1000
+    steps, model = options.steps or 1000, LightningEncoder if options.lightning else encoder
     data = {"train": part(2048), "validation": part(256), "test": part(256)}
 
     def ours(steps: int) -> None:
         settings = {"trainer.max_steps": steps, "trainer.early_stop": False}
         with tempfile.TemporaryDirectory() as out:
             run = minrank.train(
-                model=encoder, rank=16, data=data, settings=settings, out=out, **QUIET
+                model=model, rank=16, data=data, settings=settings, out=out, **QUIET
             )
         assert run.steps == steps
 
@@ -193,6 +206,7 @@ if __name__ == "__main__":
     parser.add_argument("--teachers", type=int, default=20)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--steps", type=int)
+    parser.add_argument("--lightning", action="store_true")
     parser.add_argument("--optuna", action="store_true")
     arguments = parser.parse_args()
     {"planted": planted, "loop": loop, "memory": memory}[arguments.what](arguments)
