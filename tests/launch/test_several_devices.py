@@ -19,7 +19,7 @@ from minrank.errors import MinrankError
 from minrank.training.devices import cores
 
 pytestmark = pytest.mark.skipif(cores() < 2, reason="needs two cores")
-SHORT = {"trainer.eval_every": 4, "trainer.early_stop": False}
+SHORT = {"trainer.eval_every": 4, "trainer.early_stop": False, "trainer.accelerator": "cpu"}
 TWO = {"trainer.devices": 2}
 
 
