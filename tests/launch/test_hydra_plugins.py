@@ -37,8 +37,8 @@ GRID += ["trainer.max_steps=300", "optimizer.lr=0.03", "logger=csv"]
 JOBLIB = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
 
 
-def assert_same_as_stacked(cli, out):
-    assert cli(*GRID, "out=stacked")[0] == 0
+def assert_same_as_stacked(cli, out, *settings):
+    assert cli(*GRID, *settings, "out=stacked")[0] == 0
     assert summary(out)["smallest_solving_rank"] == summary("stacked")["smallest_solving_rank"] == 2
     for row, stacked in zip(rows(out), rows("stacked"), strict=True):
         assert (row["run_id"], row["solved"]) == (stacked["run_id"], stacked["solved"])
@@ -53,9 +53,11 @@ def test_hydras_basic_launcher_gives_the_same_runs(cli):
 
 
 def test_a_killed_joblib_sweep_resumes_and_gives_the_same_runs(cli, server, log_in):
-    arguments = [*GRID, *JOBLIB, "trainer.checkpoint_seconds=0", "out=out"]
+    # Saving at each step, the run that starts last is far from its end when the kill comes.
+    often = "trainer.eval_every=1"
+    arguments = [*GRID, *JOBLIB, often, "trainer.checkpoint_seconds=0", "out=out"]
     process = start(*arguments)
-    wait_for(lambda: stamps("checkpoint.pt") or process.poll() is not None, seconds=300)
+    wait_for(lambda: len(stamps("checkpoint.pt")) == 2 or process.poll() is not None, seconds=300)
     assert process.poll() is None, process.communicate()[0]
     family = psutil.Process(process.pid).children(recursive=True)
     process.kill()
@@ -65,7 +67,7 @@ def test_a_killed_joblib_sweep_resumes_and_gives_the_same_runs(cli, server, log_
     log_in()
     assert cli(*arguments, "trainer.checkpoint_seconds=5", "logger=wandb")[0] == 0
     assert any(run.resumed_from for run in minrank.load_sweep("out").runs)
-    assert_same_as_stacked(cli, "out")
+    assert_same_as_stacked(cli, "out", often)
     assert len(server.runs) == 3
     for row in rows():
         last = list(server.history[row["run_id"]].values())[-1]
