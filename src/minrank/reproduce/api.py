@@ -2,16 +2,17 @@
 
 import pkgutil
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
-from typing import Any, get_args
+from typing import get_args
 
 from minrank.errors import MinrankError, WriteError, check_among
 from minrank.render.charts import figure
 from minrank.render.export import export_figure
-from minrank.render.view import View, for_paper
+from minrank.render.view import Spec, View, for_paper
 from minrank.reproduce import claims as package
 from minrank.reproduce.claims import Claim, Lab, Paper
-from minrank.reproduce.results import ReproductionResults, describe_claim
+from minrank.reproduce.results import ClaimEntry, ReproductionResults, describe_claim
 from minrank.store.files import csv_text
 from minrank.store.out import OutFolder
 from minrank.store.owned import FileContents, OwnedFiles
@@ -47,37 +48,38 @@ def reproduce(
     claims: list[Claim], lab: Lab, folder: OutFolder, show: Callable[[str], None]
 ) -> bool:
     """Return whether every claim could be measured. One that differs is a result like any other."""
-    entries: list[dict[str, Any]] = []
+    entries: list[ClaimEntry] = []
+    charts: dict[str, Spec] = {}
     results = ReproductionResults(folder)
     with folder.locked(show):
         folder.write_manifest("reproduction")
         for claim in claims:
             # The command would not resume one of the claim's sweeps, given that as its out.
             with invoked(None):
-                entry, figures = _measure(claim, lab, folder)
+                entry, chart, figures = _measure(claim, lab, folder)
             entries.append(entry)
+            if chart:
+                charts[claim.name] = chart
             show(describe_claim(entry))
-            results.store(entries, len(claims), lab.seed)
+            results.store(entries, charts, len(claims), lab.seed)
             OwnedFiles(folder.path).write(figures)
-    return all(entry["chart"] for entry in entries)
+    return all(claim.name in charts for claim in claims)
 
 
-def _measure(claim: Claim, lab: Lab, folder: OutFolder) -> tuple[dict[str, Any], FileContents]:
-    """Return the claim's entry, and its files in figures/."""
-    entry: dict[str, Any] = {"claim": claim.name}
-    entry |= {key: getattr(claim, key) for key in ("paper", "source", "statement", "criterion")}
+def _measure(
+    claim: Claim, lab: Lab, folder: OutFolder
+) -> tuple[ClaimEntry, Spec | None, FileContents]:
+    """Return the claim's entry, its chart if it could be measured, and its files in figures/."""
+    entry = partial(
+        ClaimEntry, claim.name, claim.paper, claim.source, claim.statement, claim.criterion
+    )
     lab.presets_run.clear()
     try:
         finding = claim.measure(lab)
     except WriteError:
         raise
     except MinrankError as error:
-        return entry | {
-            "measured": str(error),
-            "verdict": "inconclusive",
-            "presets": "",
-            "chart": None,
-        }, {}
+        return entry(measured=str(error), verdict="inconclusive", presets=""), None, {}
     chart = figure(finding.figure, finding.rows)
     figures: FileContents = {
         folder.path / "figures" / f"{claim.name}.csv": csv_text(finding.rows),
@@ -86,9 +88,8 @@ def _measure(claim: Claim, lab: Lab, folder: OutFolder) -> tuple[dict[str, Any],
         ),
     }
     presets = " ".join(dict.fromkeys(lab.presets_run))
-    return entry | {
-        "measured": finding.measured,
-        "verdict": finding.verdict,
-        "presets": presets,
-        "chart": chart,
-    }, figures
+    return (
+        entry(measured=finding.measured, verdict=finding.verdict, presets=presets),
+        chart,
+        figures,
+    )

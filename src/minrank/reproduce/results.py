@@ -1,8 +1,7 @@
 """Measured claims, as claims.csv, summary.json and the report."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from minrank.config.catalog import Settings
 from minrank.errors import counted
@@ -21,14 +20,14 @@ from minrank.store.files import (
 from minrank.store.owned import write_derived
 from minrank.store.upgrade import charts_in_report
 
-ClaimEntry = dict[str, Any]
-
 _COLUMNS = ("claim", "source", "criterion", "measured", "verdict")
 _UNFINISHED = "Some claims are not measured yet."
 
 
 @dataclass(frozen=True)
-class _StoredClaim:
+class ClaimEntry:
+    """A measured claim, as summary.json stores it."""
+
     claim: str
     paper: str
     source: str
@@ -48,10 +47,12 @@ class ReproductionResults(Results):
     def charts_file(self) -> Path:
         return self.folder.path / "charts.json"
 
-    def store(self, entries: list[ClaimEntry], total: int, seed: int) -> None:
-        rows = [{key: value for key, value in entry.items() if key != "chart"} for entry in entries]
-        self._write_charts({entry["claim"]: entry["chart"] for entry in entries if entry["chart"]})
-        sentence = _tally([row["verdict"] for row in rows])
+    def store(
+        self, entries: list[ClaimEntry], charts: dict[str, Spec], total: int, seed: int
+    ) -> None:
+        rows = [asdict(entry) for entry in entries]
+        self._write_charts(charts)
+        sentence = _tally([entry.verdict for entry in entries])
         self.write_summary(
             {"complete": len(rows) == total, "sentence": sentence, "seed": seed, "claims": rows}
         )
@@ -62,14 +63,14 @@ class ReproductionResults(Results):
             return _UNFINISHED, False
         with blaming(self.folder.summary):
             claims, charts = self._claims(), self._charts()
-            sentence = _tally([claim["verdict"] for claim in claims])
+            sentence = _tally([claim.verdict for claim in claims])
             said = [*map(describe_claim, claims), "", sentence]
             said += [] if summary["complete"] else [_UNFINISHED]
         if not self.charts_file.exists():
             self._write_charts(charts)
         with blaming(self.folder.summary):
             self.write_report()
-        write_derived(self.table, csv_text(claims, _COLUMNS))
+        write_derived(self.table, csv_text(map(asdict, claims), _COLUMNS))
         return "\n".join(said), summary["complete"] and not any(map(_failed, claims))
 
     def page(self, shared: bool = False) -> Page:
@@ -82,20 +83,20 @@ class ReproductionResults(Results):
         return super().next_step() or (self.again(retry) if has_failed else None)
 
     def settings(self) -> Settings:
-        return {"paper": ",".join(dict.fromkeys(claim["paper"] for claim in self._claims()))}
+        return {"paper": ",".join(dict.fromkeys(claim.paper for claim in self._claims()))}
 
     def make_exhibits(self) -> Exhibits:
         claims, charts = self._claims(), self._charts()
-        rows = [{key: claim[key] for key in ("claim", "verdict", "measured")} for claim in claims]
+        rows = [{"claim": c.claim, "verdict": c.verdict, "measured": c.measured} for c in claims]
         # The names become those of files.
         drawn = {name: spec.copy for name, spec in charts.items() if name.isidentifier()}
         return drawn, {"claims": as_table(rows)} if rows else {}
 
     def _claims(self) -> list[ClaimEntry]:
         """A claim that could not be measured names its sweep, which lies in this folder."""
-        stored = parsed(list[_StoredClaim], self.folder.summary, self.summary().get("claims", []))
+        stored = parsed(list[ClaimEntry], self.folder.summary, self.summary().get("claims", []))
         return [
-            asdict(claim) | {"measured": claim.measured.replace(f"{self.folder.path}/", "")}
+            replace(claim, measured=claim.measured.replace(f"{self.folder.path}/", ""))
             for claim in stored
         ]
 
@@ -110,12 +111,12 @@ class ReproductionResults(Results):
 
 
 def describe_claim(entry: ClaimEntry) -> str:
-    return f"{entry['claim']}: {entry['verdict']}. {entry['measured']}"
+    return f"{entry.claim}: {entry.verdict}. {entry.measured}"
 
 
 def _failed(claim: ClaimEntry) -> bool:
     """Only a measurement that ran to its end lists its presets."""
-    return claim["verdict"] == "inconclusive" and not claim["presets"]
+    return claim.verdict == "inconclusive" and not claim.presets
 
 
 def _tally(verdicts: list[str]) -> str:
