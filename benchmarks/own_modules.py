@@ -141,7 +141,7 @@ class LightningEncoder(LightningModule):
         return self.network(x)
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
-        return nn.functional.mse_loss(self(batch[0]), batch[1])
+        return functional.mse_loss(self(batch[0]), batch[1])
 
 
 def loop(options: argparse.Namespace) -> None:
